@@ -1,0 +1,1 @@
+"""What compiled code needs when it runs: the hook, guards, caches, compilers, settings, logs."""

@@ -1,0 +1,71 @@
+"""The exceptions that framefuse raises, and the warnings that it issues."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Hashable
+
+
+class FramefuseError(Exception):
+    """The base of every error that framefuse itself raises."""
+
+
+class Unsupported(FramefuseError):
+    """A function compiled with ``fullgraph=True`` needs a graph break.
+
+    Change the line that the message points at, or drop ``fullgraph=True`` to let the interpreter
+    run that line.
+    """
+
+
+class BackendCompilerFailed(FramefuseError):
+    """A backend could not compile a graph; ``__cause__`` holds its own error.
+
+    Raised only while ``config.suppress_errors`` is off. Otherwise framefuse warns once and the
+    function runs uncompiled.
+    """
+
+
+class ToolchainError(FramefuseError):
+    """An external compiler is missing, failed or ran out of time.
+
+    The message is short and names the cause and the remedy. `output` is all that the compiler said.
+    """
+
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
+
+
+class FramefuseWarning(UserWarning):
+    """Something costs speed, but the results are still right."""
+
+
+_warned: set[Hashable] = set()
+
+
+def warn_once(message: str, key: Hashable = None) -> None:
+    """Warn the first time that `key` (by default the message) comes up.
+
+    Never raises: a filter that turns warnings into errors must not make a fallback fatal.
+    """
+    key = message if key is None else key
+    if key in _warned:
+        return
+    _warned.add(key)
+    try:
+        warnings.warn(message, FramefuseWarning, stacklevel=_depth_of_user_code())
+    except FramefuseWarning:
+        print(f"FramefuseWarning: {message}", file=sys.stderr)
+
+
+def forget_warnings() -> None:
+    _warned.clear()
+
+
+def _depth_of_user_code() -> int:
+    depth, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "framefuse":
+        depth, frame = depth + 1, frame.f_back
+    return depth

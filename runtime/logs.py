@@ -1,0 +1,71 @@
+"""Log topics: the loggers ``framefuse.<topic>``, quiet until they are asked for."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+
+from framefuse.runtime.errors import warn_once
+
+TOPICS = (
+    "guards",
+    "recompiles",
+    "graph_breaks",
+    "graph",
+    "bytecode",
+    "dynamic",
+    "fusion",
+    "output_code",
+    "cache",
+)
+
+_LOGGERS = {topic: logging.getLogger(f"framefuse.{topic}") for topic in TOPICS}
+
+
+class _Stderr(logging.Handler):
+    """Writes to whatever ``sys.stderr`` is now, unless the application handles logs itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not any(_writes_to_stderr(handler) for handler in logging.root.handlers):
+            print(f"[{record.name}] {record.getMessage()}", file=sys.stderr)
+
+
+def _writes_to_stderr(handler: logging.Handler) -> bool:
+    return getattr(handler, "stream", None) is sys.stderr and handler.level <= logging.DEBUG
+
+
+_HANDLER = _Stderr()
+
+
+def enabled(topic: str) -> bool:
+    """Whether anybody listens: ask before building a message that is costly."""
+    return _LOGGERS[topic].isEnabledFor(logging.DEBUG)
+
+
+def log(topic: str, message: object, *args: object) -> None:
+    """Log ``message % args``, which is formatted only when the topic is on."""
+    _LOGGERS[topic].debug(message, *args)
+
+
+def set_logs(*topics: str, **switches: bool) -> None:
+    """Print exactly these topics to stderr, or none when called without arguments.
+
+    ``set_logs("guards,graph")``, ``set_logs("guards", "graph")`` and
+    ``set_logs(guards=True, graph=True)`` agree. ``all`` stands for every topic.
+    """
+    named = [name.strip().lower() for text in topics for name in text.split(",")]
+    wanted = dict.fromkeys(filter(None, named), True) | switches
+    for name in sorted(wanted.keys() - {*TOPICS, "all"}):
+        warn_once(f"unknown log topic {name!r}; the topics are {', '.join(TOPICS)} and all.")
+    for topic, logger in _LOGGERS.items():
+        if wanted.get(topic, wanted.get("all", False)):
+            logger.setLevel(logging.DEBUG)
+            logger.addHandler(_HANDLER)
+        else:
+            logger.setLevel(logging.NOTSET)
+            logger.removeHandler(_HANDLER)
+
+
+if _requested := os.environ.get("FRAMEFUSE_LOGS"):
+    set_logs(_requested)

@@ -1,0 +1,1 @@
+"""The graph that the tracer builds and the backends compile."""

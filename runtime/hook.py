@@ -1,0 +1,61 @@
+"""The frame-evaluation hook (PEP 523), and which frames it offers to the compiler.
+
+``call_watched(settings, fn, args, kwargs)`` calls with the hook on in this thread, for the frame of
+``fn`` and those beneath; ``call_unwatched(fn, args, kwargs)`` calls with it off. On a miss the hook
+calls ``settings.compile_frame(cache, function, args)``.
+"""
+
+from __future__ import annotations
+
+import os
+from types import CodeType, FunctionType
+
+from framefuse.runtime import _dispatch
+from framefuse.runtime._dispatch import call_unwatched as call_unwatched
+from framefuse.runtime._dispatch import call_watched as call_watched
+from framefuse.runtime._dispatch import get_handled_exception as get_handled_exception
+from framefuse.runtime._dispatch import set_handled_exception as set_handled_exception
+from framefuse.runtime._dispatch import trace_libraries as trace_libraries
+from framefuse.runtime.config import config
+
+# Their own frames gain nothing from compiling; the user's callbacks beneath them still do.
+_LIBRARIES = frozenset(
+    "numpy scipy pandas matplotlib sklearn sympy torch cupy cupyx triton numba jax dask distributed"
+    " attr attrs bytecode IPython ipykernel _pytest pluggy".split()
+)
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # functions of their own on 3.11
+
+
+def skip_code(code: CodeType) -> None:
+    """The hook lets frames of this code run plain, and goes on watching beneath them."""
+    _dispatch.set_policy(code, _dispatch.SKIP)
+
+
+def is_library(function: FunctionType) -> bool:
+    """Whether a function belongs to the standard library or to a well-known package."""
+    file = function.__code__.co_filename
+    in_standard_library = file.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in file
+    return in_standard_library or _package(function) in _LIBRARIES
+
+
+def _package(function: FunctionType) -> str:
+    module = dict.get(function.__globals__, "__name__")
+    return module.partition(".")[0] if type(module) is str else ""
+
+
+def _policy(function: FunctionType) -> int:
+    """Asked once for each code object that the hook meets."""
+    if _package(function) == "framefuse" or function.__code__.co_name in _COMPREHENSIONS:
+        return _dispatch.SKIP
+    return _dispatch.LIBRARY if is_library(function) else _dispatch.TRACE
+
+
+def _new_cache() -> _dispatch.Cache:
+    from framefuse.runtime.cache import Cache  # the guards load with the first compiled call
+
+    return Cache()
+
+
+_dispatch.set_callbacks(_policy, _new_cache)
+config.watch("disable", _dispatch.set_disabled)

@@ -1,0 +1,1 @@
+"""Lowering and fusion: from a traced graph to kernels, for every renderer."""

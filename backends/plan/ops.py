@@ -1,0 +1,68 @@
+"""The ops that planning adds.
+
+A planned graph holds only:
+
+* control flow;
+* scalar primitives, whose operands are scalars: ELEMENTWISE ops with a scalar result, ops of kind
+  SCALAR, and STORE;
+* VIEW, RESHAPE, REINTERPRET and EMPTY; MATMUL, which allocates its result;
+* CALL, with no expansion: a library call, which `replay.call_function` can make;
+* KERNEL.
+
+Every node that can fail has a CHECKPOINT as its `on_error`, and no other node has one. Nothing
+observable happens between the place that a checkpoint names and a failure that uses it, so one
+check may stand in for any later check that has the same checkpoint.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import attrs
+
+from framefuse.graph import replay
+from framefuse.graph.ir import Graph, Node, Value
+from framefuse.graph.ops import Kind, define
+
+# kernel(*arrays, *scalars, kernel=) -> scalars: runs a `Kernel`, which lists what it reads and
+# writes. Earlier EMPTY nodes allocate its outputs. There is one result for each of the kernel's,
+# of that dtype; a Python int among them may bind a symbol.
+KERNEL = define("kernel", Kind.ARRAY)
+
+# checkpoint(*values, checkpoint=): leaves compiled code, which passes the values, as Python
+# objects, to a function of the `Checkpoint` and returns what that returns. It is never among a
+# region's nodes, only the `on_error` of some, and several may share it.
+CHECKPOINT = define("checkpoint", Kind.CONTROL)
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class Checkpoint:
+    """A place in the original graph from which replay can go on. Its functions are built on use.
+
+    given: the original values that the operands of the CHECKPOINT node stand for.
+    following: for a library call, the node after it.
+    """
+
+    graph: Graph
+    node: Node
+    given: tuple[Value, ...]
+    following: Node | None = None
+
+    @functools.cached_property
+    def resume(self) -> replay.Replay:
+        """`resume(*values)`, when a primitive has failed."""
+        return replay.resume_function(self.graph, self.node, self.given)
+
+    @functools.cached_property
+    def resume_raising(self) -> replay.Replay:
+        """`resume_raising(*values, error)`, when the library call has raised."""
+        return replay.resume_function(self.graph, self.node, self.given, raising=True)
+
+    @functools.cached_property
+    def resume_after(self) -> replay.Replay:
+        """`resume_after(*values, *results)`, when a result of the call is not of its type."""
+        assert self.following is not None
+        return replay.resume_function(self.graph, self.following, self.given + self.node.results)
+
+    def __repr__(self) -> str:
+        return f"<{self.node.location or self.node.op.name}>"

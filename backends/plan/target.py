@@ -1,0 +1,40 @@
+"""What the planner needs to know of a renderer and its machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import attrs
+
+from framefuse.graph.ir import Node
+
+
+@attrs.frozen
+class Target:
+    """The defaults suit a CPU.
+
+    supports: whether a primitive of an expansion can be rendered, with its dtypes and `combine`.
+        One refusal leaves the whole call to the library. SCAN, SCATTER, COMPRESS and PLACE may need
+        `ordered` loops. MATMUL is asked about only when it is too large to become a reduction.
+        Kernels also use casts, `where`, comparisons, logical ops, and int64 sums of their own.
+    nested_loops: whether a loop in a kernel may hold another.
+    scratch_bytes: the most scratch for one point of a kernel or loop; 0 for none.
+    min_rows: the fewest points over which a large kernel may make several passes or ordered loops.
+    store_cost: what writing an element and reading it back costs, in additions. Cheaper work is
+        done again instead.
+    unroll_limit: reductions over at most this many elements become plain expressions.
+    scalar_limit: arrays of at most this many elements are computed by scalar primitives.
+    matmul_limit: matrix products of at most this many multiplications become reductions.
+    splits_borders: whether to peel the ends off an innermost loop, so that the rest is free of the
+        conditions, clamps and remainders that pads, rolls and concatenations bring.
+    """
+
+    supports: Callable[[Node], bool] = lambda primitive: True
+    nested_loops: bool = True
+    scratch_bytes: int = 1 << 17
+    min_rows: int = 8
+    store_cost: int = 12
+    unroll_limit: int = 8
+    scalar_limit: int = 4
+    matmul_limit: int = 2048
+    splits_borders: bool = True

@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: five folders make one package, with two C extensions."""
+"""What pyproject.toml cannot say: five folders make one package, with three C extensions."""
 
 import sysconfig
 from pathlib import Path
@@ -14,6 +14,7 @@ FOLDERS = {
     "framefuse.tracer": "tracer",
 }
 EXTENSIONS = {
+    "framefuse.runtime._cuda": "runtime/cuda",
     "framefuse.runtime._dispatch": "runtime/dispatch",
     "framefuse.runtime._engine": "runtime/engine",
 }

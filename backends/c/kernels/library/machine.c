@@ -1,0 +1,60 @@
+/* The processor's sticky floating-point flags, and arithmetic on sizes. */
+
+FF_INLINE unsigned long ff_float_state(void) {
+#if defined(__x86_64__)
+  unsigned state;
+  __asm__ volatile("stmxcsr %0" : "=m"(state) : : "memory");
+  return state;
+#elif defined(__aarch64__)
+  unsigned long state;
+  __asm__ volatile("mrs %0, fpsr" : "=r"(state) : : "memory");
+  return state;
+#else
+  return 0;
+#endif
+}
+
+/* The errors since the flags were last cleared, as bits of a kernel's status. */
+FF_INLINE int ff_float_errors(void) {
+  unsigned long state = ff_float_state();
+#if defined(__x86_64__)
+  state = (state & 1) | (state >> 1 & 6);
+#endif
+  if (!FF_RARELY(state & 7)) return 0;
+  return (state & 1 ? FF_INVALID : 0) | (state & 2 ? FF_DIVIDE : 0) | (state & 4 ? FF_OVERFLOW : 0);
+}
+
+FF_INLINE void ff_clear_float_errors(void) {
+#if defined(__x86_64__)
+  unsigned state = ff_float_state();
+  if (FF_RARELY(state & 13)) {
+    state &= ~13u;
+    __asm__ volatile("ldmxcsr %0" : : "m"(state) : "memory");
+  }
+#elif defined(__aarch64__)
+  unsigned long state = ff_float_state();
+  if (FF_RARELY(state & 7)) __asm__ volatile("msr fpsr, %0" : : "r"(state & ~7ul) : "memory");
+#endif
+}
+
+/* A size may be evaluated ahead of the check on its divisor, so division must not trap. */
+FF_INLINE int64_t ff_size_quotient(int64_t a, int64_t b) {
+  if (b == 0 || b == -1) return (int64_t)((uint64_t)a * (uint64_t)b);
+  if (__builtin_constant_p(b) && b > 0 && !(b & (b - 1))) return a >> __builtin_ctzll(b);
+  return a / b - (a % b != 0 && (a ^ b) < 0);
+}
+
+FF_INLINE int64_t ff_size_modulo(int64_t a, int64_t b) {
+  if (b == 0 || b == -1) return 0;
+  if (__builtin_constant_p(b) && b > 0 && !(b & (b - 1))) return a & (b - 1);
+  int64_t rest = a % b;
+  return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;
+}
+
+FF_INLINE int64_t ff_size_min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+FF_INLINE int64_t ff_size_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+FF_INLINE int64_t ff_size_wrap(int64_t index, int64_t extent) {
+  return index < 0 ? index + extent : index;
+}

@@ -25,6 +25,13 @@ def replay_function(graph: Graph) -> Replay:
     return writer.finish()
 
 
+def replay_source(graph: Graph, name: str, spell: Callable[[Any], str]) -> str:
+    """The graph as the text of a function for people to read; `spell` writes each constant."""
+    writer = _Writer(graph.inputs, Liveness(graph), spell=spell)
+    writer.sequence(graph.body.nodes)
+    return writer.readable(name)
+
+
 def resume_function(
     graph: Graph, node: Node, given: Sequence[Value], *, raising: bool = False
 ) -> Replay:
@@ -83,8 +90,15 @@ def _route(region: Region, goal: Node) -> list[tuple[Region, int]]:
 class _Writer:
     """Source text holds only generated names; constants, keywords too, are looked up."""
 
-    def __init__(self, params: Sequence[Value], liveness: Liveness | None, extra: str = "") -> None:
+    def __init__(
+        self,
+        params: Sequence[Value],
+        liveness: Liveness | None,
+        extra: str = "",
+        spell: Callable[[Any], str] | None = None,
+    ) -> None:
         self._liveness = liveness
+        self._spell = spell
         self._names: dict[Value, str] = {}
         self._constants: dict[str, Any] = {}
         self._targets: dict[Label | None, tuple[int, Sequence[Value]]] = {}
@@ -108,6 +122,13 @@ class _Writer:
         source = "\n".join([*head, *(text for text, _ in self._lines), *tail])
         exec(compile(source, "<framefuse graph>", "exec"), namespace)
         return namespace.pop("replay")
+
+    def readable(self, name: str) -> str:
+        lines = [text[1:] for text, _ in self._lines if not text.lstrip().startswith("del ")]
+        if any("jump" in text for text in lines):
+            lines.insert(0, " jump = 0")
+        body = ("    " * (len(text) - len(text.lstrip())) + text.lstrip() for text in lines)
+        return "\n".join([f"def {name}({self._signature}):", *body])
 
     def line(self, text: str, node: Node | None = None) -> None:
         self._lines.append((" " * self._depth + text, node))
@@ -134,6 +155,8 @@ class _Writer:
         return self._constant(item)
 
     def _constant(self, item: Any) -> str:
+        if self._spell is not None:
+            return self._spell(item)
         name = f"c{len(self._constants)}"
         self._constants[name] = item
         return name

@@ -8,7 +8,7 @@ from workkit import load_workloads
 
 import framefuse
 
-SCALE = 0.05
+SCALE = 0.15
 WORKLOADS = load_workloads()
 RUNS = [(name, "c") for name in WORKLOADS] + [
     (name, backend)

@@ -45,13 +45,13 @@ def peak_memory(compiler: str, name: str, scale: float) -> tuple[int, int]:
     """The bytes in a call's results, and how far the first call raises the resident set.
 
     Only the first call shows buffers that later ones reuse. It also holds the compiler's own
-    objects, so a call at a tiny scale loads the compiler beforehand.
+    objects, so a call at a small scale loads the compiler beforehand.
     """
     workload = load_workloads()[name]
     fn = workload.fn
     if compiler == "framefuse":
         fn = importlib.import_module(compiler).compile(fn, dynamic=False)
-    fn(*workload.make(0.05))
+    fn(*workload.make(0.15))
     args = workload.make(scale)
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # restarts this process's high-water mark

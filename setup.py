@@ -1,5 +1,6 @@
 """What pyproject.toml cannot say: five folders make one package, with three C extensions."""
 
+import runpy
 import sysconfig
 from pathlib import Path
 
@@ -39,7 +40,14 @@ def extensions():
                 ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
                 ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION"),
             ],
-            extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-fno-plt", "-pthread"],
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O2",
+                "-fno-strict-aliasing",
+                "-fvisibility=hidden",
+                "-fno-plt",
+                "-pthread",
+            ],
             extra_link_args=["-pthread"],
             libraries=["m"],
         )
@@ -52,6 +60,7 @@ if sysconfig.get_config_var("Py_GIL_DISABLED"):
     raise SystemExit("framefuse does not support free-threaded Python: use a build with the GIL.")
 
 setup(
+    version=runpy.run_path("runtime/__init__.py")["VERSION"],
     packages=packages(),
     package_dir=FOLDERS,
     package_data={"": ["**/*.c", "**/*.h", "**/*.css", "*.pyi", "py.typed"]},

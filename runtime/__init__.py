@@ -1,1 +1,3 @@
 """What compiled code needs when it runs: the hook, guards, caches, compilers, settings, logs."""
+
+VERSION = "0.1.0"

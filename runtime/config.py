@@ -57,7 +57,7 @@ _SETTINGS: dict[str, tuple[Any, Callable[[object], Any]]] = {
     "compile_timeout": (120.0, _seconds),
     "disk_cache": (True, _flag),
     "cache_dir": (None, _path),
-    "cache_megabytes": (512, _count),
+    "cache_megabytes": (256, _count),
 }
 
 

@@ -27,6 +27,10 @@ class BackendCompilerFailed(FramefuseError):
     """
 
 
+class UnknownBackend(FramefuseError, ValueError):
+    """No backend has this name; the message lists those that exist."""
+
+
 class ToolchainError(FramefuseError):
     """An external compiler is missing, failed or ran out of time.
 
@@ -36,6 +40,8 @@ class ToolchainError(FramefuseError):
     def __init__(self, message: str, output: str = "") -> None:
         super().__init__(message)
         self.output = output
+        if output:
+            self.add_note(output[-4000:])
 
 
 class FramefuseWarning(UserWarning):

@@ -59,3 +59,4 @@ def _new_cache() -> _dispatch.Cache:
 
 _dispatch.set_callbacks(_policy, _new_cache)
 config.watch("disable", _dispatch.set_disabled)
+os.register_at_fork(after_in_child=_dispatch.forget_other_threads)

@@ -62,7 +62,7 @@ _PRINTS_ITSELF = ("builtins", "numpy", "torch")
 _LONGEST = 60
 
 
-def describe(value: object) -> str:
+def describe(value: Any) -> str:
     """A short text for any object, made without running the user's code."""
     cls = type(value)
     if value is MISSING:
@@ -70,12 +70,12 @@ def describe(value: object) -> str:
     if issubclass(cls, type):
         return type_name(value)
     if cls is tuple:
-        items = [describe(item) for item in tuple.__iter__(value)]  # type: ignore[arg-type]
+        items = [describe(item) for item in value]
         text = f"({', '.join(items)}{',' * (len(items) == 1)})"
     elif cls.__module__ == "builtins" and isinstance(name := getattr(value, "__name__", 0), str):
         text = f"<{cls.__name__} {name} at {id(value):#x}>"
     elif cls in (str, bytes) or (_prints_itself(cls) and not hasattr(cls, "__iter__")):
-        text = repr(value) if cls is not int or value.bit_length() < 200 else "a huge int"  # type: ignore[attr-defined]
+        text = repr(value) if cls is not int or value.bit_length() < 200 else "a huge int"
     else:
         text = f"<{type_name(cls)} at {id(value):#x}>"
     return text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "..."

@@ -216,7 +216,7 @@ class Stride(Source):
         return f"({self.array}.strides[{self.axis}] // {self.array}.itemsize)"
 
 
-@attrs.frozen(cache_hash=True, init=False)
+@attrs.frozen(init=False)
 class Applied(Source):
     """What a pure helper of ours makes of other sources. If it raises, the guards fail."""
 

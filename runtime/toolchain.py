@@ -2,45 +2,90 @@
 
 from __future__ import annotations
 
-import _ctypes
-import ctypes
 import os
 import platform
 import shlex
-import tempfile
-import weakref
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from framefuse.runtime.processes import run_all
+from framefuse.runtime import cpu, diskcache
+from framefuse.runtime.errors import ToolchainError
+from framefuse.runtime.libraries import Library as Library
 
 _THIS_CPU = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _COMPILE = ("-pipe", "-fPIC", _THIS_CPU)
-_LINK = ("-shared", "-nostdlib")
+_LINK = ("-shared", "-nostdlib")  # start-up files would take a third of a small build's time
 _LIBRARIES = ("-lm", "-lc", "-lgcc")
-
-
-class Library:
-    """Loaded native code. It is unloaded with this object, so keep that while the code may run."""
-
-    def __init__(self, path: str) -> None:
-        self._handle = ctypes.CDLL(path)._handle
-        weakref.finalize(self, _ctypes.dlclose, self._handle).atexit = False
-
-    def address(self, symbol: str) -> int:
-        return _ctypes.dlsym(self._handle, symbol)
+_USUAL_COMPILERS = ("cc", "gcc", "clang")
 
 
 def build_library(source: str | Sequence[str], flags: Sequence[str] = ()) -> Library:
-    """Compile and load one translation unit, or several, which are compiled in parallel."""
+    """Compile and load one translation unit, or several, which are compiled in parallel.
+
+    The result is kept in the disk cache, so `source` should not vary from run to run.
+    """
     units = [source] if isinstance(source, str) else list(source)
-    compiler = [*shlex.split(os.environ.get("CC") or "cc"), *_COMPILE]
-    with tempfile.TemporaryDirectory(prefix="framefuse-") as folder:
+    compiler = find_compiler()
+    key = (*_identity(compiler), repr((_COMPILE, _LINK, tuple(flags))), *units)
+    return Library(diskcache.get_or_build(key, lambda: _build(compiler, units, flags)))
+
+
+def find_compiler() -> list[str]:
+    """The command in ``CC``, or else a usual one, with the program's full path first."""
+    chosen = os.environ.get("CC", "").strip()
+    if not chosen:
+        commands = [[name] for name in _USUAL_COMPILERS]
+    else:
+        commands = [[chosen] if shutil.which(chosen) else shlex.split(chosen)]
+    for program, *arguments in commands:
+        if path := shutil.which(program):
+            return [os.path.abspath(path), *arguments]
+    cause = f"CC={chosen!r} is not a program" if chosen else "no C compiler was found"
+    raise ToolchainError(f"{cause}. Install gcc or clang, or set CC to a C compiler.")
+
+
+def _identity(compiler: list[str]) -> list[str]:
+    """All that decides the machine code besides source and flags, found without a process."""
+    programs = filter(None, map(shutil.which, compiler))  # as in CC="ccache gcc"
+    files = [(os.path.realpath(p), os.path.getsize(p), os.path.getmtime(p)) for p in programs]
+    return [repr((compiler, files, platform.libc_ver())), cpu.model(), *sorted(cpu.features())]
+
+
+def _build(compiler: list[str], units: list[str], flags: Sequence[str]) -> bytes:
+    from framefuse.runtime import processes  # a warm start does without it and its imports
+
+    def run(*commands: Sequence[str]) -> None:
+        full = [[*compiler, *_COMPILE, *command] for command in commands]
+        if failure := processes.run_all(full, folder):
+            raise _failed(compiler, *failure)
+
+    folder = ""
+    try:
+        folder = processes.make_folder()
         inputs = [f"unit{index}.c" for index in range(len(units))]
         for name, unit in zip(inputs, units):
             Path(folder, name).write_text(unit, encoding="utf-8")
         if len(units) > 1:
-            run_all([[*compiler, *flags, "-c", name] for name in inputs], folder)
+            run(*([*flags, "-c", name] for name in inputs))
             inputs = [name.removesuffix(".c") + ".o" for name in inputs]
-        run_all([[*compiler, *_LINK, *inputs, *flags, *_LIBRARIES, "-o", "library.so"]], folder)
-        return Library(os.path.join(folder, "library.so"))
+        run([*_LINK, *inputs, *flags, *_LIBRARIES, "-o", "library.so"])
+        image = Path(folder, "library.so")
+        if not image.exists() or not image.stat().st_size:
+            raise _failed(compiler, "wrote no library", "")
+        return image.read_bytes()
+    except OSError as error:
+        remedy = "Check that TMPDIR is a folder with free space."
+        raise ToolchainError(f"the C compiler could not be run: {error}. {remedy}") from None
+    finally:
+        processes.remove_folder(folder)
+
+
+def _failed(compiler: list[str], how: str, output: str) -> ToolchainError:
+    errors = [line for line in output.splitlines() if "error" in line or "undefined" in line]
+    detail = f": {errors[0].strip()[:200]}" if errors else ""
+    return ToolchainError(
+        f"the C compiler {compiler[0]} {how}{detail}. "
+        "Check it with `python -m framefuse doctor`, or set CC to another.",
+        output,
+    )

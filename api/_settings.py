@@ -1,0 +1,89 @@
+"""The arguments of one ``compile``, which also name the caches that it uses."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from framefuse.backends.registry import Backend, get_backend, is_built_in
+from framefuse.runtime.config import config
+from framefuse.runtime.errors import BackendCompilerFailed, ToolchainError
+from framefuse.runtime.references import Exactly
+
+if TYPE_CHECKING:
+    from framefuse.runtime.cache import Cache
+
+MODES = ("default", "reduce-overhead", "max-autotune")
+
+
+@attrs.frozen(eq=False)
+class Settings:
+    """Made by `settings_for`, so that equal settings are one object and share compiled code."""
+
+    backend: str | Backend  # a name only for built-in ones, which load when they are first used
+    fullgraph: bool
+    dynamic: bool | None
+    mode: str | None
+    options: Mapping[str, Any] | None
+
+    def compile_frame(self, cache: Cache, function: Any, args: tuple[Any, ...]) -> None:
+        """What native code calls on a miss, with the hook off."""
+        from framefuse._session import compile_frame
+
+        cache.fill(function, args, lambda: compile_frame(self, cache, function, args))
+
+    def compile_graph(self, graph: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Hand a graph to the backend. Whatever goes wrong there is a `BackendCompilerFailed`."""
+        backend = config.backend if self.backend == "auto" else self.backend
+        given: dict[str, Any] = {} if self.mode is None else {"mode": self.mode}
+        if self.options is not None:
+            given["options"] = dict(self.options)
+        try:
+            compiled = get_backend(backend)(graph, example_inputs, **given)
+            if not callable(compiled):
+                raise TypeError(f"it returned {type(compiled).__name__}, which is not callable")
+        except Exception as error:
+            name = backend if isinstance(backend, str) else _name_of(backend)
+            kind = "" if isinstance(error, ToolchainError) else f"{type(error).__name__}: "
+            raise BackendCompilerFailed(f"backend {name!r} failed: {kind}{error}") from error
+        return compiled
+
+
+def _name_of(backend: Backend) -> str:
+    return getattr(backend, "__name__", type(backend).__name__)
+
+
+_known: weakref.WeakValueDictionary[tuple[Any, ...], Settings] = weakref.WeakValueDictionary()
+
+
+def settings_for(
+    backend: str | Backend = "auto",
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Settings:
+    if not is_built_in(backend):
+        backend = get_backend(backend)
+    elif mode is not None and mode not in MODES:
+        raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError(f"options must be a dict, not {type(options).__name__}")
+    settings = Settings(
+        backend,
+        bool(fullgraph),
+        None if dynamic is None else bool(dynamic),
+        mode,
+        None if options is None else dict(options),
+    )
+    key = (
+        backend if isinstance(backend, str) else id(backend),
+        settings.fullgraph,
+        settings.dynamic,
+        mode,
+        Exactly(None if options is None else tuple(options.items())),
+    )
+    return _known.setdefault(key, settings)

@@ -1,0 +1,241 @@
+/* The frame-evaluation hook of PEP 523.
+ *
+ * Any hook slows every Python call in every thread, so ours is installed only while some thread is
+ * watching, and acts only in those threads. */
+#include "dispatch.h"
+
+_Thread_local Thread this_thread;
+Py_ssize_t watching_threads;
+
+static _PyFrameEvalFunction next_evaluator = _PyEval_EvalFrameDefault;
+static bool buried; /* another hook came in over ours, and passes frames on to it */
+static bool disabled, tracing_libraries;
+
+/* ---- Debuggers and coverage tools need to see the user's own frames */
+
+#if PY_VERSION_HEX >= 0x030C0000
+static PyObject *get_tool, *tool_ids[2]; /* sys.monitoring.get_tool; DEBUGGER_ID and COVERAGE_ID */
+
+static bool is_monitored(void)
+{
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(tool_ids); i++) {
+        PyObject *tool = PyCFunction_GET_FUNCTION(get_tool)(PyCFunction_GET_SELF(get_tool),
+                                                            tool_ids[i]);
+        Py_XDECREF(tool);
+        if (unlikely(tool != Py_None))
+            return true;
+    }
+    return false;
+}
+
+static int init_monitoring(void)
+{
+    PyObject *monitoring = PySys_GetObject("monitoring");
+    if (!monitoring || !(get_tool = PyObject_GetAttrString(monitoring, "get_tool")) ||
+        !PyCFunction_Check(get_tool) || PyCFunction_GET_FLAGS(get_tool) != METH_O) {
+        PyErr_SetString(PyExc_ImportError, "sys.monitoring.get_tool has been replaced");
+        return -1;
+    }
+    tool_ids[0] = PyLong_FromLong(0);
+    tool_ids[1] = PyLong_FromLong(1);
+    return 0;
+}
+#else
+static bool is_monitored(void) { return false; }
+static int init_monitoring(void) { return 0; }
+#endif
+
+bool must_run_plain(PyThreadState *tstate)
+{
+    return disabled || tstate->c_tracefunc != NULL || is_monitored();
+}
+
+/* ---- The hook */
+
+typedef struct {
+    PyThreadState *tstate;
+    struct _PyInterpreterFrame *frame;
+    int throwing;
+} Evaluation;
+
+static PyObject *evaluate_plain(void *context)
+{
+    Evaluation *e = context;
+    return next_evaluator(e->tstate, e->frame, e->throwing);
+}
+
+static PyObject *evaluate_unwatched(Evaluation *evaluation)
+{
+    PyObject *settings = swap_watching(NULL);
+    PyObject *result = descend(evaluate_plain, evaluation);
+    restore_watching(settings);
+    return result;
+}
+
+static Py_NO_INLINE Outcome dispatch_frame(struct _PyInterpreterFrame *frame, PyObject *function,
+                                           PyObject **result)
+{
+    PyObject *code = PyFunction_GET_CODE(function); /* the frame keeps it alive */
+    Py_ssize_t count = parameter_count((PyCodeObject *)code);
+    PyObject *args[count + 1];
+    frame_arguments(frame, args, count);
+    *result = NULL;
+    int policy = policy_of(function);
+    if (policy < 0)
+        return FINISHED;
+    if (policy == SKIP || (policy == LIBRARY && !tracing_libraries))
+        return RUN_PLAIN_WATCHED;
+    PyObject *settings = swap_watching(NULL);
+    Cache *cache = cache_for(code, settings);
+    Outcome outcome = cache ? dispatch(cache, &(Call){function, args, count}, result) : FINISHED;
+    restore_watching(settings);
+    return outcome;
+}
+
+static PyObject *evaluate(PyThreadState *tstate, struct _PyInterpreterFrame *frame, int throwing)
+{
+    Evaluation evaluation = {tstate, frame, throwing};
+    Thread *thread = &this_thread;
+    if (thread->watching == NULL)
+        return descend(evaluate_plain, &evaluation);
+    if (thread->depth > DEEPEST_WATCHED || tstate->tracing || must_run_plain(tstate))
+        return evaluate_unwatched(&evaluation);
+    PyObject *function = throwing ? NULL : frame_function(frame), *result;
+    if (function == NULL)
+        return descend(evaluate_plain, &evaluation);
+    if (function == thread->decided) {
+        thread->decided = NULL;
+        return descend(evaluate_plain, &evaluation);
+    }
+    switch (dispatch_frame(frame, function, &result)) {
+    case RUN_PLAIN_WATCHED:
+        return descend(evaluate_plain, &evaluation);
+    case RUN_PLAIN:
+        return evaluate_unwatched(&evaluation);
+    default:
+        frame_discard(tstate, frame);
+        return result;
+    }
+}
+
+static void install(void)
+{
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    _PyFrameEvalFunction current = _PyInterpreterState_GetEvalFrameFunc(interpreter);
+    bool still_buried = buried && current != next_evaluator && current != _PyEval_EvalFrameDefault;
+    if (current == evaluate || still_buried)
+        return;
+    next_evaluator = current;
+    _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate);
+}
+
+static void uninstall(void)
+{
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    buried = _PyInterpreterState_GetEvalFrameFunc(interpreter) != evaluate;
+    if (!buried)
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, next_evaluator);
+}
+
+PyObject *swap_watching(PyObject *settings)
+{
+    Thread *thread = &this_thread;
+    PyObject *former = thread->watching;
+    thread->watching = settings;
+    if (settings && !former && watching_threads++ == 0)
+        install();
+    if (!settings && former && --watching_threads == 0)
+        uninstall();
+    return former;
+}
+
+/* ---- For Python */
+
+static PyObject *call_with(PyObject *settings, PyObject *const *args, Py_ssize_t count)
+{
+    PyObject *positional = count > 1 ? args[1] : NULL;
+    PyObject *keywords = count > 2 && args[2] != Py_None ? args[2] : NULL;
+    if (count < 1 || count > 3 || (positional && !PyTuple_Check(positional)) ||
+        (keywords && !PyDict_Check(keywords)))
+        return PyErr_Format(PyExc_TypeError, "expected a callable, a tuple and a dict");
+    PyObject *former = swap_watching(Py_XNewRef(settings));
+    PyObject *result = positional ? PyObject_Call(args[0], positional, keywords)
+                                  : PyObject_CallNoArgs(args[0]);
+    restore_watching(former);
+    return result;
+}
+
+static PyObject *py_call_watched(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    return call_with(count ? args[0] : NULL, args + 1, count - 1);
+}
+
+static PyObject *py_call_unwatched(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    return call_with(NULL, args, count);
+}
+
+static PyObject *set_switch(bool *state, PyObject *value)
+{
+    int truth = PyObject_IsTrue(value);
+    if (truth < 0)
+        return NULL;
+    *state = truth;
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_set_disabled(PyObject *module, PyObject *on) { return set_switch(&disabled, on); }
+
+static PyObject *py_trace_libraries(PyObject *module, PyObject *on)
+{
+    return set_switch(&tracing_libraries, on);
+}
+
+static PyObject *py_hook_is_installed(PyObject *module, PyObject *unused)
+{
+    return PyBool_FromLong(_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == evaluate);
+}
+
+static PyObject *py_forget_other_threads(PyObject *module, PyObject *unused)
+{
+    bool was_installed = watching_threads > 0;
+    watching_threads = this_thread.watching != NULL;
+    if (was_installed && watching_threads == 0)
+        uninstall();
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_get_handled_exception(PyObject *module, PyObject *unused)
+{
+    PyObject *exception = PyThreadState_Get()->exc_info->exc_value;
+    return Py_NewRef(exception ? exception : Py_None);
+}
+
+static PyObject *py_set_handled_exception(PyObject *module, PyObject *exception)
+{
+    if (exception != Py_None && !PyExceptionInstance_Check(exception))
+        return PyErr_Format(PyExc_TypeError, "expected an exception or None");
+    PyErr_SetHandledException(exception);
+    Py_RETURN_NONE;
+}
+
+int init_hook(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        {"call_watched", (PyCFunction)(void (*)(void))py_call_watched, METH_FASTCALL,
+         "call_watched(settings, fn, args=(), kwargs=None): call with the hook on."},
+        {"call_unwatched", (PyCFunction)(void (*)(void))py_call_unwatched, METH_FASTCALL,
+         "call_unwatched(fn, args=(), kwargs=None): call with the hook off."},
+        {"set_disabled", py_set_disabled, METH_O, NULL},
+        {"trace_libraries", py_trace_libraries, METH_O,
+         "Whether the hook also offers the frames of the standard library and known packages."},
+        {"hook_is_installed", py_hook_is_installed, METH_NOARGS, NULL},
+        {"forget_other_threads", py_forget_other_threads, METH_NOARGS, "For a forked child."},
+        {"get_handled_exception", py_get_handled_exception, METH_NOARGS,
+         "What an except block saves on entry. Unlike sys.exception(), it stops at a generator."},
+        {"set_handled_exception", py_set_handled_exception, METH_O,
+         "Set what sys.exception() returns, as an except block does on entry and exit."},
+        {NULL},
+    };
+    return init_monitoring() < 0 ? -1 : PyModule_AddFunctions(module, functions);
+}

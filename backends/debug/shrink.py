@@ -64,7 +64,7 @@ def _exit(trial: Trial, values: Iterable[Value]) -> Node:
 
 def _cut(region: Region, last: Node, exit: Node) -> Region:
     """The region, with `exit` in place of what follows `last`."""
-    nodes = []
+    nodes: list[Node] = []
     for node in region.nodes:
         if node is last:
             return Region(region.params, [*nodes, node, exit])

@@ -1,0 +1,253 @@
+"""Runs a program plain and compiled, and says whether anything that a user could see differs."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+import itertools
+import linecache
+import multiprocessing
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import framefuse
+from fuzz import prelude
+from fuzz.jitter import Jitter, Unstable, instrumented
+from fuzz.limits import OutOfTime, time_limit
+
+JITTERED_RUNS = 12
+FAILURES = ("wrong", "error", "crashed", "hung")
+OPTIONAL_CHECKS = ("warnings", "layout")
+
+# All that was seen, by where: a float array or number, or anything else that compares exactly.
+Observation = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    backend: str = "c"
+    checks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """kind: one of `FAILURES`, "ok", or "skipped" when the program has no well-defined answer.
+
+    ran: "natively" (no break, no library call), "with library calls", or "in part".
+    """
+
+    kind: str
+    detail: str = ""
+    ran: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.kind in FAILURES
+
+    @property
+    def signature(self) -> str:
+        """What stays the same while a program shrinks."""
+        if self.kind == "wrong":
+            return "wrong " + re.findall(r"\((\w+)\):", self.detail)[0]
+        return f"{self.kind} {self.detail.partition(': ')[0]}"
+
+
+def judge(source: str, setup: Setup) -> Verdict:
+    try:
+        with time_limit(2):
+            want, doubtful = _observe(source, setup, lambda fn, **_: fn)
+    except (OutOfTime, Exception) as error:
+        return Verdict("skipped", repr(error))
+    framefuse.reset()
+
+    def jit(fn: Any, **options: Any) -> Any:
+        return framefuse.compile(fn, backend=setup.backend, **options)
+
+    with framefuse.config.patch(suppress_errors=False, disk_cache=False):
+        try:
+            got, _ = _observe(source, setup, jit)
+        except Exception as error:
+            return Verdict("error", _origin(error))
+    stats = framefuse.stats()
+    ran = "with library calls" if stats.library_calls else "natively"
+    if stats.graph_breaks or stats.fallbacks or not stats.graphs:
+        ran = "in part"
+    if next(_differences(want, got, []), None) is None:
+        return Verdict("ok", ran=ran)
+    if doubtful:
+        return Verdict("skipped", doubtful)
+    try:
+        with time_limit(20):
+            disturbed = instrumented(source)
+            others = [
+                _observe(disturbed, setup, lambda fn, **_: fn, Jitter(run).names())[0]
+                for run in range(JITTERED_RUNS)
+            ]
+    except (OutOfTime, Unstable) as error:
+        return Verdict("skipped", repr(error))
+    difference = next(_differences(want, got, others), None)
+    return Verdict("ok", ran=ran) if difference is None else Verdict("wrong", difference)
+
+
+def judge_in_child(source: str, setup: Setup, timeout: float = 60) -> Verdict:
+    """As `judge`, in a process that may crash or hang."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: sender.send(judge(source, setup)))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(timeout) else Verdict("hung")
+    except EOFError:
+        process.join()
+        return Verdict("crashed", f"exit code {process.exitcode}")
+    finally:
+        process.kill()
+        process.join()
+
+
+def _origin(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = "/".join(frame.filename.split("/")[-2:])
+    return f"{type(error).__name__} in {place} {frame.name}: {str(error)[:300]}"
+
+
+def _observe(
+    source: str, setup: Setup, jit: Callable[..., Any], names: dict[str, Any] | None = None
+) -> tuple[Observation, str]:
+    """Also returns a reason to doubt that NumPy's own answer is well defined, if there is one."""
+    namespace = vars(prelude) | (names or {})
+    linecache.cache["<fuzzed>"] = (len(source), None, source.splitlines(True), "<fuzzed>")
+    exec(compile(source, "<fuzzed>", "exec"), namespace)
+    parameters = inspect.signature(namespace["f"]).parameters
+    function = jit(namespace["f"], dynamic=namespace.get("DYNAMIC"))
+    seen: Observation = {}
+    doubt, kept = "", []
+    for call in [name for name in namespace if name.startswith("inputs_")]:
+        with warnings.catch_warnings(action="ignore"):
+            inputs = namespace[call]()
+        args = [inputs[name] for name in parameters]
+        with (
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            try:
+                result = function(*args)
+            except Exception as error:
+                if _is_internal(error):
+                    raise
+                result = error
+        kinds = {str(w.message).partition(" encountered")[0] for w in caught}
+        if any("invalid value encountered in cast" in str(w.message) for w in caught):
+            doubt = "a float that no integer can hold was cast to one"
+        if "warnings" in setup.checks:
+            seen[f"{call} (warnings)"] = sorted(
+                kinds & {"overflow", "divide by zero", "invalid value"}
+            )
+        seen[f"{call} (output)"] = printed.getvalue()
+        kept.append((call, {"result": result, **inputs}))
+    for call, objects in kept:  # only now, in case a later call has overwritten a result
+        leaves = [leaf for name, item in objects.items() for leaf in _walk(f"{call} {name}", item)]
+        seen.update(_facts(leaves, "layout" in setup.checks))
+    return seen, doubt
+
+
+def _is_internal(error: Exception) -> bool:
+    """Whether it is a fault of the compiler's, since no generated program raises these."""
+    return isinstance(error, framefuse.FramefuseError | AssertionError | NotImplementedError)
+
+
+def _walk(at: str, item: Any) -> Iterator[tuple[str, Any]]:
+    yield at, item
+    if isinstance(item, prelude.Box):
+        item = vars(item)
+    if isinstance(item, dict | list | tuple):
+        for key, part in item.items() if isinstance(item, dict) else enumerate(item):
+            yield from _walk(f"{at}[{key!r}]", part)
+
+
+def _facts(leaves: list[tuple[str, Any]], layout: bool) -> Iterator[tuple[str, Any]]:
+    for at, item in leaves:
+        yield f"{at} (type)", _Shown(type(item).__name__, item)
+        if isinstance(item, np.ndarray):
+            yield f"{at} (dtype)", str(item.dtype)
+            yield f"{at} (shape)", item.shape
+            yield f"{at} (writeable)", item.flags.writeable
+            if layout:
+                yield f"{at} (layout)", (item.flags.c_contiguous, item.flags.f_contiguous)
+        if isinstance(item, np.ndarray | np.generic | float | complex):
+            value = np.asarray(item)
+            yield f"{at} (value)", repr(value.tolist()) if value.dtype.hasobject else value
+        elif isinstance(item, np.random.Generator):
+            yield f"{at} (stream)", item.bit_generator.state
+        elif isinstance(item, dict | list | tuple):
+            yield f"{at} (keys)", list(item) if isinstance(item, dict) else len(item)
+        elif isinstance(item, int):
+            yield f"{at} (value)", item if item.bit_length() < 999 else hash(item)
+    arrays = [(at, item) for at, item in leaves if isinstance(item, np.ndarray)][:30]
+    for (at, a), (other, b) in itertools.combinations(arrays, 2):
+        yield f"{at} and {other} (aliasing)", "same" if a is b else np.shares_memory(a, b)
+
+
+class _Shown(str):
+    """A type's name, which also prints the message of an exception."""
+
+    def __new__(cls, name: str, item: Any) -> _Shown:
+        self = super().__new__(cls, name)
+        self.note = f"({str(item)[:200]})" if isinstance(item, Exception) else ""
+        return self
+
+    def __repr__(self) -> str:
+        return self + self.note
+
+
+def _differences(want: Observation, got: Observation, others: list[Observation]) -> Iterator[str]:
+    """Where `got` is further from `want` than the disturbed runs `others` explain."""
+    for at, expected in want.items():
+        found, variants = got.get(at), [other.get(at) for other in others]
+        if not isinstance(expected, np.ndarray):
+            if expected != found:
+                if any(variant != expected for variant in variants):
+                    return  # and nothing that follows from it can be judged
+                yield f"{at}: {expected!r} expected, got {found!r}"
+        elif not all(_same_form(expected, other) for other in (found, *variants)):
+            continue
+        elif (wrong := _outliers(expected, found, variants)).any():
+            index = tuple(map(int, np.argwhere(wrong)[0]))
+            yield f"{at}: {expected[index]!r} expected at {list(index)}, got {found[index]!r}"
+
+
+def _same_form(array: np.ndarray, other: Any) -> bool:
+    return isinstance(other, np.ndarray) and (array.dtype, array.shape) == (
+        other.dtype,
+        other.shape,
+    )
+
+
+def _outliers(want: np.ndarray, got: np.ndarray, variants: list[np.ndarray]) -> np.ndarray:
+    if want.dtype.kind == "c":
+        real = _outliers(want.real, got.real, [v.real for v in variants])
+        return real | _outliers(want.imag, got.imag, [v.imag for v in variants])
+
+    def moved(other: np.ndarray) -> np.ndarray:
+        if want.dtype.kind != "f":
+            return np.asarray(want != other)
+        same = (want == other) & (np.signbit(want) == np.signbit(other))
+        return np.asarray(~(same | (np.isnan(want) & np.isnan(other))))
+
+    wrong = moved(got)
+    with np.errstate(all="ignore"):
+        for variant in variants if wrong.any() else ():
+            spread = np.abs(variant.astype(float) - want) if want.dtype.kind == "f" else np.inf
+            near = np.abs(got.astype(float) - want) <= 4 * spread
+            wrong = wrong & ~(moved(variant) & (near | ~np.isfinite(spread)))
+    return np.asarray(wrong)

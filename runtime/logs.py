@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 from framefuse.runtime.errors import warn_once
 
@@ -37,14 +40,29 @@ def _writes_to_stderr(handler: logging.Handler) -> bool:
 
 _HANDLER = _Stderr()
 
+Listener = Callable[[str, object, tuple[object, ...]], None]  # takes what `log` does
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Hand over all that this thread logs, unformatted, whichever topics are on."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
 
 def enabled(topic: str) -> bool:
     """Whether anybody listens: ask before building a message that is costly."""
-    return _LOGGERS[topic].isEnabledFor(logging.DEBUG)
+    return _listener.get() is not None or _LOGGERS[topic].isEnabledFor(logging.DEBUG)
 
 
 def log(topic: str, message: object, *args: object) -> None:
     """Log ``message % args``, which is formatted only when the topic is on."""
+    if (listener := _listener.get()) is not None:
+        listener(topic, message, args)
     _LOGGERS[topic].debug(message, *args)
 
 

@@ -20,14 +20,14 @@ Replay = Callable[..., tuple[Any, ...]]
 
 
 def replay_function(graph: Graph) -> Replay:
-    writer = _Writer(graph.inputs, Liveness(graph))
+    writer = Writer(graph.inputs, Liveness(graph))
     writer.sequence(graph.body.nodes)
     return writer.finish()
 
 
 def replay_source(graph: Graph, name: str, spell: Callable[[Any], str]) -> str:
     """The graph as the text of a function for people to read; `spell` writes each constant."""
-    writer = _Writer(graph.inputs, Liveness(graph), spell=spell)
+    writer = Writer(graph.inputs, Liveness(graph), spell=spell)
     writer.sequence(graph.body.nodes)
     return writer.readable(name)
 
@@ -42,7 +42,7 @@ def resume_function(
     `node` has already raised.
     """
     liveness = Liveness(graph)
-    writer = _Writer(given, liveness, "error" if raising else "")
+    writer = Writer(given, liveness, "error" if raising else "")
     handler_needs = node.on_error.operands() if node.on_error else []
     needed = set(handler_needs if raising else liveness.before[node]).difference(given)
     missing = []
@@ -70,7 +70,7 @@ def call_function(node: Node) -> Callable[..., Any]:
         operands = node.operands()
         if len(operands) == len(node.args) and all(a is b for a, b in zip(operands, node.args)):
             return node.call.target
-    writer = _Writer(node.operands(), None)
+    writer = Writer(node.operands(), None)
     writer.invoke(node)
     results = node.results[0] if len(node.results) == 1 else node.results
     writer.line(f"return {writer.expression(results)}")
@@ -87,7 +87,7 @@ def _route(region: Region, goal: Node) -> list[tuple[Region, int]]:
     return []
 
 
-class _Writer:
+class Writer:
     """Source text holds only generated names; constants, keywords too, are looked up."""
 
     def __init__(
@@ -174,11 +174,15 @@ class _Writer:
                 self._depth = base
                 self.line("if not jump:")
                 self._depth += 1
-            labels = _WRITERS[node.op](self, node) or set()
+            labels = self.node(node) or set()
             escaping |= labels
             jumping = bool(labels)
         self._depth = base
         return escaping
+
+    def node(self, node: Node) -> set[Label | None] | None:
+        """Write one node. A backend that runs on Python extends this with its own ops."""
+        return _WRITERS[node.op](self, node)
 
     def resume(self, route: list[tuple[Region, int]]) -> None:
         enclosing = [region.nodes[index] for region, index in route[1:]]
@@ -282,11 +286,11 @@ class _Writer:
         return escaping
 
 
-_WRITERS: dict[ops.Op, Callable[[_Writer, Node], set[Label | None] | None]] = {
-    ops.CALL: _Writer._call,
-    ops.EXIT: _Writer._exit,
-    ops.JUMP: _Writer._jump,
-    ops.IF: _Writer._if,
-    ops.BLOCK: _Writer._block,
-    ops.LOOP: _Writer._loop,
+_WRITERS: dict[ops.Op, Callable[[Writer, Node], set[Label | None] | None]] = {
+    ops.CALL: Writer._call,
+    ops.EXIT: Writer._exit,
+    ops.JUMP: Writer._jump,
+    ops.IF: Writer._if,
+    ops.BLOCK: Writer._block,
+    ops.LOOP: Writer._loop,
 }

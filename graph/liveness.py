@@ -17,7 +17,7 @@ class Liveness:
     def __init__(self, graph: Graph) -> None:
         self.before: dict[Node, Values] = {}
         self.after: dict[Node, Values] = {}
-        self._at_label: dict[Label | None, Values] = {}
+        self.at_label: dict[Label | None, Values] = {}
         self._region(graph.body)
 
     def _region(self, region: Region) -> Values:
@@ -30,16 +30,16 @@ class Liveness:
     def _node(self, node: Node, below: Values) -> Values:
         used = uses(node)
         if node.op is ops.JUMP:
-            return self._at_label[node.label].union(used)
+            return self.at_label[node.label].union(used)
         if node.region is None:
             return below.union(used)
         if node.op is ops.IF:
             return below.union(used, self._region(node.region))
-        self._at_label[node.label] = below
+        self.at_label[node.label] = below
         if node.op is ops.LOOP:
             trips = [node.args[0]] if isinstance(node.args[0], Value) else []
             every_pass = self._needed_by(node.region).union(below, trips, node.region.params[:1])
-            self._at_label[node.label] = every_pass
+            self.at_label[node.label] = every_pass
         return self._region(node.region).union(used)
 
     def _needed_by(self, body: Region) -> Values:
@@ -53,7 +53,7 @@ class Liveness:
             if node.op is not ops.JUMP:
                 inner_labels.add(node.label)
             elif node.label not in inner_labels:
-                needed |= self._at_label[node.label]
+                needed |= self.at_label[node.label]
         return frozenset(needed - defined)
 
 

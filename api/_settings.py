@@ -11,6 +11,7 @@ import attrs
 from framefuse.backends.registry import Backend, get_backend, is_built_in
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import BackendCompilerFailed, ToolchainError
+from framefuse.runtime.progress import progress
 from framefuse.runtime.references import Exactly
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ class Settings:
     mode: str | None
     options: Mapping[str, Any] | None
 
+    @property
+    def in_background(self) -> bool:
+        return config.background
+
     def compile_frame(self, cache: Cache, function: Any, args: tuple[Any, ...]) -> None:
         """What native code calls on a miss, with the hook off."""
         from framefuse._session import compile_frame
@@ -42,7 +47,8 @@ class Settings:
         if self.options is not None:
             given["options"] = dict(self.options)
         try:
-            compiled = get_backend(backend)(graph, example_inputs, **given)
+            with progress(f"compiling {getattr(graph, 'name', 'a graph')}"):
+                compiled = get_backend(backend)(graph, example_inputs, **given)
             if not callable(compiled):
                 raise TypeError(f"it returned {type(compiled).__name__}, which is not callable")
         except Exception as error:

@@ -30,7 +30,7 @@ _BUILT_IN = {
     "auto": f"{__name__}:auto",
     "eager": f"{__name__}:eager",
     "c": "framefuse.backends.c:compile_graph",
-    "triton": "framefuse.backends.triton:compile_graph",
+    "triton": "framefuse.backends.triton.backend:compile_graph",
     "debug": "framefuse.backends.debug:compile_graph",
 }
 _registered: dict[str, Backend] = {}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-from framefuse.runtime import _dispatch
+from framefuse.runtime import _dispatch, background
 from framefuse.runtime.guards import Guard
 from framefuse.runtime.program import Assembler
 from framefuse.runtime.sources import Source
@@ -77,8 +78,31 @@ class Cache(_dispatch.Cache):
         _caches.add(self)
 
     def add(self, entry: Entry) -> None:
-        self.entries[:] = [entry, *(old for old in self.entries if not old.program.is_dead())]
+        for dead in [old for old in self.entries if old.program.is_dead()]:
+            with contextlib.suppress(ValueError):  # the background thread has replaced it
+                self.entries.remove(dead)
+        self.entries.insert(0, entry)
         self.added += 1
+
+    def add_later(self, guards: Sequence[Guard], build: Callable[[], Entry | None]) -> None:
+        """Calls that fit `guards` run plain until `build`, in another thread, has made their entry.
+
+        They go on doing so if it gives None.
+        """
+        stand_in = Entry(guards)
+
+        def replace_with(*entries: Entry) -> None:
+            if stand_in in self.entries:  # unless there has been a reset
+                self.entries[:0] = entries
+                with contextlib.suppress(ValueError):
+                    self.entries.remove(stand_in)
+
+        def work() -> None:
+            if stand_in in self.entries and (entry := build()) is not None:
+                replace_with(entry)
+
+        self.add(stand_in)
+        background.submit(background.Job(work, abandon=replace_with))
 
     def close(self) -> None:
         self.closed = True

@@ -34,26 +34,31 @@ def get_or_build(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
 
     On a miss one process builds them, while others that want the same wait for it.
     """
-    if (path := _path_of(key)) is None:
-        return build()
-    if (payload := _read(path)) is None:
-        with _exclusive(path):
-            if (payload := _read(path)) is None:
-                log("cache", "miss: %s", path)
-                payload = build()
-                _write(path, payload)
-    return payload
+    return get_or_build_many([key], lambda _: [build()])[0]
 
 
-def load(key: Sequence[str]) -> bytes | None:
-    """For a caller that builds several entries at once; `store` is the other half."""
-    path = _path_of(key)
-    return None if path is None else _read(path)
+def get_or_build_many(
+    keys: Sequence[Sequence[str]], build: Callable[[Sequence[int]], Sequence[bytes]]
+) -> list[bytes]:
+    """The same for a batch: `build` gets the positions of the missing keys, all at once."""
+    paths = {index: path for index, key in enumerate(keys) if (path := _path_of(key))}
+    found: dict[int, bytes] = {}
 
+    def read_the_rest() -> list[int]:
+        for index, path in paths.items():
+            if index not in found and (payload := _read(path)) is not None:
+                found[index] = payload
+        return [index for index in range(len(keys)) if index not in found]
 
-def store(key: Sequence[str], payload: bytes) -> None:
-    if path := _path_of(key):
-        _write(path, payload)
+    with contextlib.ExitStack() as locks:
+        if (missing := read_the_rest()) and missing[0] in paths:
+            locks.enter_context(_exclusive(paths[missing[0]]))
+            missing = read_the_rest()
+        for index, payload in zip(missing, build(missing) if missing else (), strict=True):
+            found[index] = payload
+            if index in paths:
+                _write(paths[index], payload)
+    return [found[index] for index in range(len(keys))]
 
 
 def folder() -> Path:
@@ -64,14 +69,13 @@ def folder() -> Path:
     return Path(platformdirs.user_cache_dir("framefuse"))
 
 
-def objection(place: Path) -> str | None:
-    """Why code from this folder must not be loaded, if there is a reason."""
-    status = place.stat()
-    if status.st_uid not in (os.geteuid(), 0):
-        return "it belongs to another user"
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return "other users can write to it (`chmod go-w` mends that)"
-    return None
+def diagnose() -> str | None:
+    """What is wrong with the folder, if anything, and the remedy."""
+    if reason := _prepare(folder()):
+        return _complaint(reason)
+    if not os.access(folder(), os.W_OK):
+        return _complaint("it is read-only")
+    return None if os.statvfs(folder()).f_bavail else _complaint("the disk is full")
 
 
 def usage() -> tuple[int, int]:
@@ -94,24 +98,35 @@ def _path_of(key: Sequence[str]) -> Path | None:
         return None
     name = hashlib.sha256(repr((VERSION, *key)).encode()).hexdigest()
     root = folder()
-    for place in (root, root / name[0]):
-        try:
-            place.mkdir(mode=0o700, parents=True, exist_ok=True)
-            reason = objection(place)
-        except OSError as error:
-            reason = error.strerror
-        if reason:
-            _warn_unusable(reason)
-            return None
+    if reason := _prepare(root) or _prepare(root / name[0]):
+        _warn(reason)
+        return None
     return root / name[0] / f"{name}.ff"
 
 
-def _warn_unusable(reason: str | None) -> None:
-    warn_once(
+def _prepare(place: Path) -> str | None:
+    """Make a private folder, or say why code must not be kept there."""
+    try:
+        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = place.stat()
+    except OSError as error:
+        return error.strerror
+    if status.st_uid not in (os.geteuid(), 0):
+        return "it belongs to another user"
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return "other users can write to it (`chmod go-w` mends that)"
+    return None
+
+
+def _complaint(reason: str | None) -> str:
+    return (
         f"compiled code cannot be kept in {folder()}: {reason}. "
-        "Set FRAMEFUSE_CACHE_DIR to a private folder with free space.",
-        key=("disk cache", folder()),
+        "Set FRAMEFUSE_CACHE_DIR to a private folder with free space."
     )
+
+
+def _warn(reason: str | None) -> None:
+    warn_once(_complaint(reason), key=("disk cache", folder()))
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
@@ -140,9 +155,10 @@ def _write(path: Path, payload: bytes) -> None:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(_checksum(path, payload) + payload)
         os.replace(partial, path)
+        log("cache", "stored: %s", path)
         _evict(path.parent)
     except OSError as error:
-        _warn_unusable(error.strerror)
+        _warn(error.strerror)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 from types import CodeType, FunctionType
+from typing import Any
 
 from framefuse.runtime import _dispatch
 from framefuse.runtime._dispatch import call_unwatched as call_unwatched
@@ -34,21 +35,26 @@ def skip_code(code: CodeType) -> None:
 
 def is_library(function: FunctionType) -> bool:
     """Whether a function belongs to the standard library or to a well-known package."""
-    file = function.__code__.co_filename
-    in_standard_library = file.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in file
-    return in_standard_library or _package(function) in _LIBRARIES
+    return _policy(function) == _dispatch.LIBRARY
 
 
-def _package(function: FunctionType) -> str:
-    module = dict.get(function.__globals__, "__name__")
-    return module.partition(".")[0] if type(module) is str else ""
+def is_users(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether the hook would offer a function with this code and these globals."""
+    return _policy_of(code, namespace) == _dispatch.TRACE
 
 
 def _policy(function: FunctionType) -> int:
     """Asked once for each code object that the hook meets."""
-    if _package(function) == "framefuse" or function.__code__.co_name in _COMPREHENSIONS:
+    return _policy_of(function.__code__, function.__globals__)
+
+
+def _policy_of(code: CodeType, namespace: dict[str, Any]) -> int:
+    module, file = dict.get(namespace, "__name__"), code.co_filename
+    package = module.partition(".")[0] if type(module) is str else ""
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in file
+    if package == "framefuse" or code.co_name in _COMPREHENSIONS:
         return _dispatch.SKIP
-    return _dispatch.LIBRARY if is_library(function) else _dispatch.TRACE
+    return _dispatch.LIBRARY if is_standard or package in _LIBRARIES else _dispatch.TRACE
 
 
 def _new_cache() -> _dispatch.Cache:

@@ -278,6 +278,10 @@ static PyTypeObject CacheType = {
         {"entries", T_OBJECT, offsetof(Cache, entries), READONLY},
         {"settings", T_OBJECT, offsetof(Cache, settings), READONLY},
         {"closed", T_BOOL, offsetof(Cache, closed), 0},
+        {"plain_calls", T_LONGLONG, offsetof(Cache, plain.calls), READONLY},
+        {"plain_seconds", T_DOUBLE, offsetof(Cache, plain.best_seconds), READONLY},
+        {"compiled_calls", T_LONGLONG, offsetof(Cache, compiled.calls), READONLY},
+        {"compiled_seconds", T_DOUBLE, offsetof(Cache, compiled.best_seconds), READONLY},
         {NULL},
     },
     .tp_methods = (PyMethodDef[]){
@@ -292,6 +296,7 @@ static PyTypeObject CacheType = {
 typedef struct {
     Policy policy;
     PyObject *caches; /* a list with one for each Settings, or NULL */
+    Cache *adopted;   /* the one among them that serves frames which nobody watches, or NULL */
 } Record;
 
 static Py_ssize_t record_slot;
@@ -377,7 +382,24 @@ Cache *cache_for(PyObject *code, PyObject *settings)
     return cache;
 }
 
+Cache *adopted_cache(PyObject *code)
+{
+    void *record = NULL;
+    PyUnstable_Code_GetExtra(code, record_slot, &record);
+    return record ? ((Record *)record)->adopted : NULL;
+}
+
 /* ---- For Python */
+
+static PyObject *py_adopt(PyObject *module, PyObject *args)
+{
+    PyObject *code, *settings;
+    Record *record;
+    if (!PyArg_ParseTuple(args, "O!O", &PyCode_Type, &code, &settings) || !(record = record_of(code)))
+        return NULL;
+    record->adopted = settings == Py_None ? NULL : cache_for(code, settings);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
 
 static PyObject *py_cache_for(PyObject *module, PyObject *args)
 {
@@ -411,6 +433,8 @@ static PyObject *py_set_callbacks(PyObject *module, PyObject *args)
 int init_cache(PyObject *module)
 {
     static PyMethodDef functions[] = {
+        {"adopt", py_adopt, METH_VARARGS,
+         "adopt(code, settings): while serve_adopted is on, compile it in any thread. None ends that."},
         {"cache_for", py_cache_for, METH_VARARGS, NULL},
         {"set_policy", py_set_policy, METH_VARARGS, NULL},
         {"set_callbacks", py_set_callbacks, METH_VARARGS, NULL},

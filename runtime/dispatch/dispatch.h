@@ -106,11 +106,17 @@ static inline void registers_release(Registers *registers)
 /* ---- cache.c */
 
 typedef struct {
+    long long calls;
+    double best_seconds;
+} Timing;
+
+typedef struct {
     PyObject_HEAD
     PyObject *entries; /* a list, the most recently hit first */
     PyObject *settings;
     Py_ssize_t exits_running;
     char closed;
+    Timing plain, compiled; /* kept only while its code is adopted */
 } Cache;
 
 typedef enum { FINISHED, RUN_PLAIN, RUN_PLAIN_WATCHED } Outcome;
@@ -121,6 +127,7 @@ typedef enum { UNDECIDED, TRACE, LIBRARY, SKIP } Policy;
 Outcome dispatch(Cache *cache, const Call *call, PyObject **result);
 Cache *cache_for(PyObject *code, PyObject *settings); /* borrowed from the code object */
 int policy_of(PyObject *function);                    /* a Policy, or -1 on error */
+Cache *adopted_cache(PyObject *code);                 /* borrowed, or NULL */
 int init_cache(PyObject *module);
 
 /* ---- hook.c */
@@ -129,6 +136,7 @@ typedef struct {
     PyObject *watching; /* owned: the settings for the frames that the hook sees; NULL when off */
     PyObject *decided;  /* a function whose next frame has been looked up already */
     int depth;          /* calls through this module that are on the C stack */
+    int unwatched;      /* calls of call_unwatched among its callers */
     char *stack_floor;  /* NULL until it is needed */
 } Thread;
 

@@ -1,7 +1,8 @@
 /* The frame-evaluation hook of PEP 523.
  *
  * Any hook slows every Python call in every thread, so ours is installed only while some thread is
- * watching, and acts only in those threads. */
+ * watching, and acts only in those threads. Under `framefuse run` it also serves adopted code, in
+ * any thread, and times it. */
 #include "dispatch.h"
 
 _Thread_local Thread this_thread;
@@ -9,7 +10,8 @@ Py_ssize_t watching_threads;
 
 static _PyFrameEvalFunction next_evaluator = _PyEval_EvalFrameDefault;
 static bool buried; /* another hook came in over ours, and passes frames on to it */
-static bool disabled, tracing_libraries;
+static bool disabled, tracing_libraries, serving_adopted; /* the last counts as a watching thread */
+static long long frames_seen;
 
 /* ---- Debuggers and coverage tools need to see the user's own frames */
 
@@ -72,50 +74,83 @@ static PyObject *evaluate_unwatched(Evaluation *evaluation)
     return result;
 }
 
-static Py_NO_INLINE Outcome dispatch_frame(struct _PyInterpreterFrame *frame, PyObject *function,
+/* If the cache finishes the call, the frame is gone. */
+static Py_NO_INLINE Outcome dispatch_frame(Cache *cache, Evaluation *evaluation, PyObject *function,
                                            PyObject **result)
 {
-    PyObject *code = PyFunction_GET_CODE(function); /* the frame keeps it alive */
-    Py_ssize_t count = parameter_count((PyCodeObject *)code);
+    Py_ssize_t count = parameter_count((PyCodeObject *)PyFunction_GET_CODE(function));
     PyObject *args[count + 1];
-    frame_arguments(frame, args, count);
-    *result = NULL;
-    int policy = policy_of(function);
-    if (policy < 0)
-        return FINISHED;
-    if (policy == SKIP || (policy == LIBRARY && !tracing_libraries))
-        return RUN_PLAIN_WATCHED;
+    frame_arguments(evaluation->frame, args, count);
     PyObject *settings = swap_watching(NULL);
-    Cache *cache = cache_for(code, settings);
-    Outcome outcome = cache ? dispatch(cache, &(Call){function, args, count}, result) : FINISHED;
+    Outcome outcome = dispatch(cache, &(Call){function, args, count}, result);
     restore_watching(settings);
+    if (outcome == FINISHED)
+        frame_discard(evaluation->tstate, evaluation->frame);
     return outcome;
+}
+
+static PyObject *evaluate_watched(Evaluation *evaluation, PyObject *function)
+{
+    int policy = policy_of(function);
+    if (policy == SKIP || (policy == LIBRARY && !tracing_libraries))
+        return descend(evaluate_plain, evaluation);
+    Cache *cache = policy < 0 ? NULL : cache_for(PyFunction_GET_CODE(function), this_thread.watching);
+    if (cache == NULL) {
+        frame_discard(evaluation->tstate, evaluation->frame);
+        return NULL;
+    }
+    PyObject *result;
+    Py_INCREF(cache);
+    Outcome outcome = dispatch_frame(cache, evaluation, function, &result);
+    Py_DECREF(cache);
+    return outcome == FINISHED    ? result
+           : outcome == RUN_PLAIN ? evaluate_unwatched(evaluation)
+                                  : descend(evaluate_plain, evaluation);
+}
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+static PyObject *evaluate_adopted(Evaluation *evaluation, PyObject *function, Cache *cache)
+{
+    PyObject *result;
+    Timing *timing = &cache->compiled;
+    double start = now();
+    Py_INCREF(cache);
+    if (dispatch_frame(cache, evaluation, function, &result) != FINISHED) {
+        timing = &cache->plain;
+        start = now();
+        result = descend(evaluate_plain, evaluation);
+    }
+    double seconds = now() - start;
+    if (timing->calls++ == 0 || seconds < timing->best_seconds)
+        timing->best_seconds = seconds;
+    Py_DECREF(cache);
+    return result;
 }
 
 static PyObject *evaluate(PyThreadState *tstate, struct _PyInterpreterFrame *frame, int throwing)
 {
     Evaluation evaluation = {tstate, frame, throwing};
     Thread *thread = &this_thread;
-    if (thread->watching == NULL)
+    frames_seen++;
+    bool is_wanted = thread->watching || (serving_adopted && !thread->unwatched);
+    PyObject *function = is_wanted && !throwing ? frame_function(frame) : NULL;
+    Cache *adopted = function && !thread->watching ? adopted_cache(PyFunction_GET_CODE(function)) : NULL;
+    if (!thread->watching && !adopted)
         return descend(evaluate_plain, &evaluation);
     if (thread->depth > DEEPEST_WATCHED || tstate->tracing || must_run_plain(tstate))
         return evaluate_unwatched(&evaluation);
-    PyObject *function = throwing ? NULL : frame_function(frame), *result;
-    if (function == NULL)
-        return descend(evaluate_plain, &evaluation);
-    if (function == thread->decided) {
-        thread->decided = NULL;
-        return descend(evaluate_plain, &evaluation);
-    }
-    switch (dispatch_frame(frame, function, &result)) {
-    case RUN_PLAIN_WATCHED:
-        return descend(evaluate_plain, &evaluation);
-    case RUN_PLAIN:
-        return evaluate_unwatched(&evaluation);
-    default:
-        frame_discard(tstate, frame);
-        return result;
-    }
+    if (adopted)
+        return evaluate_adopted(&evaluation, function, adopted);
+    if (function && function != thread->decided)
+        return evaluate_watched(&evaluation, function);
+    thread->decided = NULL;
+    return descend(evaluate_plain, &evaluation);
 }
 
 static void install(void)
@@ -137,15 +172,21 @@ static void uninstall(void)
         _PyInterpreterState_SetEvalFrameFunc(interpreter, next_evaluator);
 }
 
+static void count_watchers(int change)
+{
+    watching_threads += change;
+    if (change > 0 && watching_threads == change)
+        install();
+    else if (change < 0 && watching_threads == 0)
+        uninstall();
+}
+
 PyObject *swap_watching(PyObject *settings)
 {
     Thread *thread = &this_thread;
     PyObject *former = thread->watching;
     thread->watching = settings;
-    if (settings && !former && watching_threads++ == 0)
-        install();
-    if (!settings && former && --watching_threads == 0)
-        uninstall();
+    count_watchers((settings != NULL) - (former != NULL));
     return former;
 }
 
@@ -172,7 +213,10 @@ static PyObject *py_call_watched(PyObject *module, PyObject *const *args, Py_ssi
 
 static PyObject *py_call_unwatched(PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
-    return call_with(NULL, args, count);
+    this_thread.unwatched++;
+    PyObject *result = call_with(NULL, args, count);
+    this_thread.unwatched--;
+    return result;
 }
 
 static PyObject *set_switch(bool *state, PyObject *value)
@@ -191,6 +235,19 @@ static PyObject *py_trace_libraries(PyObject *module, PyObject *on)
     return set_switch(&tracing_libraries, on);
 }
 
+static PyObject *py_serve_adopted(PyObject *module, PyObject *on)
+{
+    bool before = serving_adopted;
+    PyObject *result = set_switch(&serving_adopted, on);
+    count_watchers(serving_adopted - before);
+    return result;
+}
+
+static PyObject *py_frames_seen(PyObject *module, PyObject *unused)
+{
+    return PyLong_FromLongLong(frames_seen);
+}
+
 static PyObject *py_hook_is_installed(PyObject *module, PyObject *unused)
 {
     return PyBool_FromLong(_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == evaluate);
@@ -198,10 +255,7 @@ static PyObject *py_hook_is_installed(PyObject *module, PyObject *unused)
 
 static PyObject *py_forget_other_threads(PyObject *module, PyObject *unused)
 {
-    bool was_installed = watching_threads > 0;
-    watching_threads = this_thread.watching != NULL;
-    if (was_installed && watching_threads == 0)
-        uninstall();
+    count_watchers((this_thread.watching != NULL) + serving_adopted - (int)watching_threads);
     Py_RETURN_NONE;
 }
 
@@ -229,6 +283,8 @@ int init_hook(PyObject *module)
         {"set_disabled", py_set_disabled, METH_O, NULL},
         {"trace_libraries", py_trace_libraries, METH_O,
          "Whether the hook also offers the frames of the standard library and known packages."},
+        {"serve_adopted", py_serve_adopted, METH_O, "Whether the hook is on for adopted code."},
+        {"frames_seen", py_frames_seen, METH_NOARGS, "How many frames have paid for the hook."},
         {"hook_is_installed", py_hook_is_installed, METH_NOARGS, NULL},
         {"forget_other_threads", py_forget_other_threads, METH_NOARGS, "For a forked child."},
         {"get_handled_exception", py_get_handled_exception, METH_NOARGS,

@@ -66,12 +66,6 @@ def through_an_exit(function, args):
     return Entry([], [Callee(), *arguments(args)], lambda *values: (0, *values), [resume])
 
 
-@pytest.fixture(autouse=True)
-def hook_is_lifted_afterwards():
-    yield
-    assert not _dispatch.hook_is_installed()
-
-
 @pytest.mark.parametrize(
     ("exit", "result"),
     [(RETURN_VALUE, 1), (RETURN_TUPLE, (1, 2)), (RETURN_NONE, None), (lambda a, b: b - a, 1)],

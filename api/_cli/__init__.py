@@ -1,0 +1,1 @@
+"""The commands of ``python -m framefuse``, one in each module."""

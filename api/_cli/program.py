@@ -1,0 +1,63 @@
+"""Run a user's script or module in this process, as the ``python`` command would."""
+
+from __future__ import annotations
+
+import argparse
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    parser.add_argument(
+        "program", nargs=argparse.REMAINDER, help="the script or module, and its arguments"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    """An exception that the program leaves is printed without our frames, and raised again."""
+    if not arguments.program:
+        arguments.error("name a script, or a module after -m")
+    name = arguments.program[0]
+    if not arguments.is_module and not os.path.exists(name):
+        arguments.error(f"cannot open {name!r}: no such file")
+    sys.argv[:] = arguments.program
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins)
+    try:
+        _start(main, name, arguments.is_module)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        traceback = error.__traceback__
+        while traceback and traceback.tb_frame.f_globals is globals():
+            traceback = traceback.tb_next
+        sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+        sys.excepthook = lambda *_: None  # the interpreter still picks the exit status
+        raise
+
+
+def _start(main: ModuleType, name: str, is_module: bool) -> None:
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # what python -m calls
+    path = os.path.abspath(name)
+    if is_module:
+        _search_first(os.getcwd())
+        run_module(name)
+    elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
+        _search_first(path)
+        run_module("__main__", alter_argv=False)
+    else:
+        _search_first(os.path.dirname(os.path.realpath(path)))
+        loader = SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _search_first(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path[0] = folder

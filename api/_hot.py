@@ -1,0 +1,188 @@
+"""Find the hot functions of a program that has no decorators, and compile those that gain.
+
+A thread samples the stacks. Code that it sees often is adopted: the hook serves its next calls from
+a cache, which fills in the background, and times them. Code that turns out no faster is dropped.
+
+The hook makes every Python call dearer, and tracing stops the program. So both are paid for from a
+budget, a share of the time so far plus all the time saved, and the hook is off while that is spent.
+"""
+
+from __future__ import annotations
+
+import _thread
+import collections
+import gc
+import inspect
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import attrs
+
+from framefuse._settings import Settings
+from framefuse.runtime import _dispatch
+from framefuse.runtime.hook import is_users
+from framefuse.runtime.stats import stats
+
+_ARRAY_LIBRARIES = ("numpy", "cupy", "torch")
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+_SAMPLE_SECONDS = 0.01
+_DEEPEST_SAMPLE = 50  # frames
+_HOT_SAMPLES = 3
+_TRIAL_CALLS = 5
+_WORTH_KEEPING = 0.95  # compiled time over plain time, at most
+_HOOK_SECONDS = 80e-9  # what the hook adds to a Python call
+_FIRST_TRACE_SECONDS = 0.15
+_SHARE_WITHOUT_ARRAYS, _SHARE_WITH_ARRAYS = 0.02, 0.3
+
+
+@attrs.frozen(eq=False)
+class _HotSettings(Settings):
+    owner: HotFunctions
+
+    @property
+    def in_background(self) -> bool:
+        return True
+
+    def compile_frame(self, cache: Any, function: Any, args: tuple[Any, ...]) -> None:
+        if not self.owner.may_trace(function, args):
+            cache.close()
+            return
+        start = time.perf_counter()
+        super().compile_frame(cache, function, args)
+        self.owner.tracing_seconds += time.perf_counter() - start
+
+
+@attrs.define
+class _Candidate:
+    code: CodeType
+    cache: Any
+    verdict: str | None = None  # why it was dropped
+
+    @property
+    def is_timed(self) -> bool:
+        return self.cache.plain_calls > 0 and self.cache.compiled_calls > 0
+
+    def seconds_saved(self) -> float:
+        gain = self.cache.plain_seconds - self.cache.compiled_seconds
+        return gain * self.cache.compiled_calls if self.is_timed else 0.0
+
+    def reason_to_drop(self) -> str | None:
+        cache = self.cache
+        if cache.closed and not cache.entries:
+            return "not compiled"
+        is_slow = cache.compiled_seconds + _HOOK_SECONDS > _WORTH_KEEPING * cache.plain_seconds
+        if self.is_timed and cache.compiled_calls >= _TRIAL_CALLS and is_slow:
+            return "no faster, so dropped"
+        return None
+
+    def __str__(self) -> str:
+        code, cache = self.code, self.cache
+        verdict = self.verdict or "not compiled"
+        if self.is_timed and not self.verdict:
+            factor = cache.plain_seconds / cache.compiled_seconds
+            verdict = f"{factor:.1f} times as fast, over {cache.compiled_calls} calls"
+        return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno}): {verdict}"
+
+
+class HotFunctions:
+    """A context manager, within which hot functions are compiled in every thread."""
+
+    def __init__(self) -> None:
+        self.tracing_seconds = 0.0
+        self._settings = _HotSettings("auto", False, None, None, None, self)
+        self._samples: collections.Counter[int] = collections.Counter()
+        self._candidates: dict[int, _Candidate] = {}
+        self._adopted: list[_Candidate] = []
+        self._imports_arrays: dict[tuple[int, int], bool] = {}
+        self._has_met_arrays = False
+        self._stop = threading.Event()
+
+    def __enter__(self) -> None:
+        self._start, self._frames_before = time.perf_counter(), _dispatch.frames_seen()
+        _thread.start_new_thread(self._watch, ())  # unseen by the program's threading.enumerate()
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop.set()
+        _dispatch.serve_adopted(False)
+
+    def may_trace(self, function: Any, args: tuple[Any, ...]) -> bool:
+        named = [function.__globals__.get(name) for name in function.__code__.co_names]
+        self._has_met_arrays |= _any_of_an_array_library((*args, *named), depth=1)
+        return self._has_met_arrays or self._budget() > _FIRST_TRACE_SECONDS
+
+    def summary(self) -> str:
+        called = [c for c in self._candidates.values() if c.cache.plain_calls or c.verdict]
+        called.sort(key=_Candidate.seconds_saved, reverse=True)
+        head = (
+            f"framefuse: {sum(c.is_timed and not c.verdict for c in called)} of {len(called)} hot "
+            f"functions ran compiled, which saved about {self._seconds_saved():.2f} s; "
+            f"compiling took {stats().compile_seconds:.2f} s"
+        )
+        return "\n  ".join([head, *map(str, called)])
+
+    def _watch(self) -> None:
+        me = threading.get_ident()
+        while not self._stop.wait(_SAMPLE_SECONDS):
+            for thread, frame in sys._current_frames().items():
+                if thread != me:
+                    self._sample(frame)
+            frame = None  # type: ignore[assignment]  # or its locals would outlive it
+            for candidate in list(self._adopted):
+                if reason := candidate.reason_to_drop():
+                    candidate.verdict = reason
+                    _dispatch.adopt(candidate.code, None)
+                    self._adopted.remove(candidate)
+            wanted = bool(self._adopted) and self._budget() > 0
+            _dispatch.serve_adopted(wanted and not self._stop.is_set())
+
+    def _sample(self, innermost: FrameType) -> None:
+        codes, near_arrays, frame = {}, False, innermost
+        for _ in range(_DEEPEST_SAMPLE):
+            if is_users(frame.f_code, frame.f_globals):
+                codes[id(frame.f_code)] = frame.f_code
+                near_arrays = near_arrays or self._uses_arrays(frame.f_globals)
+            if frame.f_back is None:
+                break
+            frame = frame.f_back
+        for key, code in codes.items() if near_arrays else ():
+            self._samples[key] += 1
+            is_plain_function = code.co_flags & (inspect.CO_OPTIMIZED | _SUSPENDS) == 1
+            if self._samples[key] == _HOT_SAMPLES and is_plain_function:
+                self._adopt(code)
+
+    def _uses_arrays(self, namespace: dict[str, Any]) -> bool:
+        key = id(namespace), len(namespace)
+        if key not in self._imports_arrays:
+            self._imports_arrays[key] = _any_of_an_array_library(list(namespace.values()))
+        return self._imports_arrays[key]
+
+    def _adopt(self, code: CodeType) -> None:
+        _dispatch.adopt(code, self._settings)
+        candidate = _Candidate(code, _dispatch.cache_for(code, self._settings))
+        self._candidates[id(code)] = candidate
+        self._adopted.append(candidate)
+
+    def _seconds_saved(self) -> float:
+        return sum(candidate.seconds_saved() for candidate in list(self._adopted))
+
+    def _budget(self) -> float:
+        share = _SHARE_WITH_ARRAYS if self._has_met_arrays else _SHARE_WITHOUT_ARRAYS
+        earned = share * (time.perf_counter() - self._start) + self._seconds_saved()
+        spent = (_dispatch.frames_seen() - self._frames_before) * _HOOK_SECONDS
+        return earned - spent - (0 if self._has_met_arrays else self.tracing_seconds)
+
+
+def _any_of_an_array_library(values: Iterable[Any], depth: int = 0) -> bool:
+    """Whether one is such a library, or an array or function of one; looks `depth` levels in."""
+    for value in values:
+        module = value.__name__ if type(value) is ModuleType else type(value).__module__
+        if str(module).partition(".")[0] in _ARRAY_LIBRARIES:
+            return True
+        if depth and _any_of_an_array_library(gc.get_referents(value)[:16], depth - 1):
+            return True
+    return False

@@ -395,7 +395,8 @@ static PyObject *py_adopt(PyObject *module, PyObject *args)
 {
     PyObject *code, *settings;
     Record *record;
-    if (!PyArg_ParseTuple(args, "O!O", &PyCode_Type, &code, &settings) || !(record = record_of(code)))
+    if (!PyArg_ParseTuple(args, "O!O", &PyCode_Type, &code, &settings) ||
+        !(record = record_of(code)))
         return NULL;
     record->adopted = settings == Py_None ? NULL : cache_for(code, settings);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -434,7 +435,7 @@ int init_cache(PyObject *module)
 {
     static PyMethodDef functions[] = {
         {"adopt", py_adopt, METH_VARARGS,
-         "adopt(code, settings): while serve_adopted is on, compile it in any thread. None ends that."},
+         "adopt(code, settings): serve it in every thread, or with None in none."},
         {"cache_for", py_cache_for, METH_VARARGS, NULL},
         {"set_policy", py_set_policy, METH_VARARGS, NULL},
         {"set_callbacks", py_set_callbacks, METH_VARARGS, NULL},

@@ -136,9 +136,9 @@ static inline Outcome dispatch_call(Compiled *self, PyObject *const *args, Py_ss
     Py_INCREF(cache);
     bool is_bound = !names && !self->first && count == self->code->co_argcount &&
                     count == parameter_count(self->code);
-    Outcome outcome = likely(is_bound)
-                          ? dispatch(cache, &(Call){(PyObject *)self->function, args, count}, result)
-                          : bind_and_dispatch(self, cache, args, count, names, result);
+    Call call = {(PyObject *)self->function, args, count};
+    Outcome outcome = likely(is_bound) ? dispatch(cache, &call, result)
+                                       : bind_and_dispatch(self, cache, args, count, names, result);
     Py_DECREF(cache);
     return outcome;
 }
@@ -223,7 +223,7 @@ static void compiled_dealloc(Compiled *self)
 PyTypeObject CompiledType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "framefuse.runtime._dispatch.Compiled",
-    .tp_doc = "Compiled(target, settings, function[, first]): the native part of a compiled callable.",
+    .tp_doc = "Compiled(target, settings, function[, first]): a compiled callable.",
     .tp_basicsize = sizeof(Compiled),
     .tp_flags =
         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL,

@@ -94,7 +94,8 @@ static PyObject *evaluate_watched(Evaluation *evaluation, PyObject *function)
     int policy = policy_of(function);
     if (policy == SKIP || (policy == LIBRARY && !tracing_libraries))
         return descend(evaluate_plain, evaluation);
-    Cache *cache = policy < 0 ? NULL : cache_for(PyFunction_GET_CODE(function), this_thread.watching);
+    PyObject *code = PyFunction_GET_CODE(function);
+    Cache *cache = policy < 0 ? NULL : cache_for(code, this_thread.watching);
     if (cache == NULL) {
         frame_discard(evaluation->tstate, evaluation->frame);
         return NULL;
@@ -140,7 +141,8 @@ static PyObject *evaluate(PyThreadState *tstate, struct _PyInterpreterFrame *fra
     frames_seen++;
     bool is_wanted = thread->watching || (serving_adopted && !thread->unwatched);
     PyObject *function = is_wanted && !throwing ? frame_function(frame) : NULL;
-    Cache *adopted = function && !thread->watching ? adopted_cache(PyFunction_GET_CODE(function)) : NULL;
+    Cache *adopted =
+        function && !thread->watching ? adopted_cache(PyFunction_GET_CODE(function)) : NULL;
     if (!thread->watching && !adopted)
         return descend(evaluate_plain, &evaluation);
     if (thread->depth > DEEPEST_WATCHED || tstate->tracing || must_run_plain(tstate))
@@ -228,7 +230,10 @@ static PyObject *set_switch(bool *state, PyObject *value)
     Py_RETURN_NONE;
 }
 
-static PyObject *py_set_disabled(PyObject *module, PyObject *on) { return set_switch(&disabled, on); }
+static PyObject *py_set_disabled(PyObject *module, PyObject *on)
+{
+    return set_switch(&disabled, on);
+}
 
 static PyObject *py_trace_libraries(PyObject *module, PyObject *on)
 {
@@ -250,7 +255,8 @@ static PyObject *py_frames_seen(PyObject *module, PyObject *unused)
 
 static PyObject *py_hook_is_installed(PyObject *module, PyObject *unused)
 {
-    return PyBool_FromLong(_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == evaluate);
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    return PyBool_FromLong(_PyInterpreterState_GetEvalFrameFunc(interpreter) == evaluate);
 }
 
 static PyObject *py_forget_other_threads(PyObject *module, PyObject *unused)

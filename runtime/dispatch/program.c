@@ -162,7 +162,7 @@ int program_run(const Program *program, const Call *call, Registers *registers)
 #define J ints[at->b]
 #define ALL gather(gathered, objects, at->registers, at->count)
 #define CHECK(condition) if (unlikely(!(condition))) goto failed; continue
-#define FILL(owned) value = (owned); if (unlikely(!value)) goto failed; *next_object++ = value; continue
+#define FILL(owned) if (unlikely(!(*next_object = (owned)))) goto failed; next_object++; continue
 #define FILL_INT(stored) if (unlikely(!(stored))) goto failed; next_int++; continue
 
     for (; at < end; at++) {

@@ -81,7 +81,8 @@ static PyObject *read_instance_attribute(PyObject *owner, PyObject *name)
 
 static PyObject *read_class_attribute(PyObject *cls, PyObject *name)
 {
-    return borrowed_or_missing(PyType_Check(cls) ? _PyType_Lookup((PyTypeObject *)cls, name) : NULL);
+    PyObject *value = PyType_Check(cls) ? _PyType_Lookup((PyTypeObject *)cls, name) : NULL;
+    return borrowed_or_missing(value);
 }
 
 static PyObject *read_type(PyObject *owner, PyObject *unused) { return Py_NewRef(Py_TYPE(owner)); }

@@ -1,5 +1,6 @@
 """The native call path and the hook, driven by hand-made entries in place of the tracer's."""
 
+import ctypes
 import functools
 import gc
 import itertools
@@ -24,6 +25,7 @@ from framefuse.runtime.hook import (
     trace_libraries,
 )
 from framefuse.runtime.sources import Argument, Callee
+from framefuse.runtime.toolchain import build_library
 
 
 class Compiler:
@@ -298,3 +300,41 @@ def test_a_hit_runs_no_python_frame():
     sys.setprofile(None)
     assert result == 5
     assert "call" not in events
+
+
+OTHER_HOOK = """
+typedef void *(*Evaluator)(void *, void *, int);
+void *PyInterpreterState_Get(void);
+Evaluator _PyInterpreterState_GetEvalFrameFunc(void *);
+void _PyInterpreterState_SetEvalFrameFunc(void *, Evaluator);
+static Evaluator next;
+static int frames;
+static void *count(void *thread, void *frame, int n) { frames++; return next(thread, frame, n); }
+void install(void) {
+    next = _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get());
+    _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), count);
+}
+void uninstall(void) { _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), next); }
+int seen(void) { int before = frames; frames = 0; return before; }
+"""
+
+
+@pytest.mark.parametrize("arrives_while_ours_is_on", [False, True])
+def test_another_hook_keeps_working(arrives_while_ours_is_on):
+    library = build_library(OTHER_HOOK)
+    install, uninstall, seen = (
+        ctypes.PYFUNCTYPE(ctypes.c_int)(library.address(name))
+        for name in ("install", "uninstall", "seen")
+    )
+    call_watched(Compiler(watching), install) if arrives_while_ours_is_on else install()
+    try:
+        assert call_watched(Compiler(echoing), lambda x: "plain", (1,)) == (1,)
+        compiler, plain = Compiler(watching), lambda: "plain"
+        for call in (plain, functools.partial(call_watched, compiler, plain)):
+            call()
+            seen()
+            call()
+            assert seen() == 1
+    finally:
+        uninstall()
+    assert call_watched(Compiler(echoing), lambda x: "plain", (1,)) == (1,)

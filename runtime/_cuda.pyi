@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 def bind(address_of: Callable[[str], int], error: type[Exception], /) -> None:
-    """Find the driver's functions by name. Those that fail will raise `error`."""
+    """Find the driver's functions by name. An absent one is 0. Failures will raise `error`."""
 
 class Buffer:
     """The address of an array's first element. It keeps the memory alive."""
@@ -32,6 +32,8 @@ class Replays:
 
     replayed: int  # launches that went out in graphs
     updated: int  # those among them that needed new arguments
+    def __init__(self, overlap: bool, /) -> None:
+        """With `overlap`, a kernel may start before the last has ended, and must wait for it."""
 
 class Queue:
     def __init__(

@@ -47,7 +47,7 @@ def _library() -> Any:
             f"or {_WITHOUT_GPU}."
         )
     _require_driver(library, _OLDEST_DRIVER, f"{_OLDEST_DRIVER}.0")
-    _cuda.bind(lambda name: ctypes.cast(getattr(library, name), c_void_p).value or 0, CudaError)
+    _cuda.bind(lambda name: ctypes.cast(getattr(library, name, 0), c_void_p).value or 0, CudaError)
     return library
 
 

@@ -18,6 +18,10 @@ typedef struct { /* CUDA_KERNEL_NODE_PARAMS_v1 */
     void **arguments, **extra;
 } NodeParams;
 
+typedef struct { /* CUgraphEdgeData */
+    unsigned char from_port, to_port, type, reserved[5];
+} Edge;
+
 /* Each returns a CUresult, which is zero on success. */
 #define DRIVER_FUNCTIONS(X)                                                                    \
     X(cuGetErrorString, int, const char **)                                                    \
@@ -31,6 +35,7 @@ typedef struct { /* CUDA_KERNEL_NODE_PARAMS_v1 */
     X(cuStreamIsCapturing, void *, int *)                                                      \
     X(cuGraphCreate, void **, unsigned)                                                        \
     X(cuGraphAddKernelNode, void **, void *, void *const *, size_t, const NodeParams *)        \
+    X(cuGraphAddDependencies_v2, void *, void *const *, void *const *, const Edge *, size_t)   \
     X(cuGraphInstantiateWithFlags, void **, void *, unsigned long long)                        \
     X(cuGraphExecKernelNodeSetParams, void *, void *, const NodeParams *)                      \
     X(cuGraphLaunch, void *, void *)                                                           \
@@ -88,7 +93,7 @@ typedef struct {
     PyObject_HEAD
     void *function;
     uint32_t threads, shared_bytes;
-    PyObject *kinds;   /* bytes: one of "Pidf?" for each argument */
+    PyObject *kinds;   /* bytes: one of "Pidf" for each argument */
     PyObject *aligned; /* bytes: whether the code relies on that argument being a multiple of 16 */
     PyObject *relax;   /* aligned -> a kernel that relies on no more than that */
     PyObject *module;

@@ -117,10 +117,10 @@ static int pack(char kind, PyObject *value, uint64_t *word) {
         *word = ((Buffer *)value)->address;
         return 0;
     }
-    if (kind == 'i') bits.word = PyLong_AsUnsignedLongLongMask(value);
-    else if (kind == 'd') bits.wide = PyFloat_AsDouble(value);
+    if (kind == 'd') bits.wide = PyFloat_AsDouble(value);
     else if (kind == 'f') bits.narrow = (float)PyFloat_AsDouble(value);
-    else bits.word = PyObject_IsTrue(value);
+    else if (PyIndex_Check(value)) bits.word = PyLong_AsUnsignedLongLongMask(value);
+    else bits.word = PyObject_IsTrue(value); /* NumPy's bool */
     *word = bits.word;
     return PyErr_Occurred() ? -1 : 0;
 }

@@ -25,7 +25,8 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    bool busy; /* another thread is submitting */
+    bool overlap; /* every kernel begins by waiting for the one before it */
+    bool busy;    /* another thread is submitting */
     uint64_t clock, replayed, updated;
     Sequence sequences[SEQUENCES];
 } Replays;
@@ -57,7 +58,9 @@ static void discard(Recording *recording) {
     *recording = (Recording){0};
 }
 
-static bool record(Recording *recording, Batch *batch) {
+static bool record(Recording *recording, Batch *batch, bool overlap) {
+    /* Along this edge a kernel may be started early, and itself waits for the one before. */
+    static const Edge programmatic = {.from_port = 1, .type = 1};
     void *pointers[MAX_ARGUMENTS + HIDDEN_ARGUMENTS];
     recording->batch = (Batch){malloc(batch->size), batch->size, batch->size, batch->count};
     void **node = recording->nodes = malloc(batch->count * sizeof(void *));
@@ -65,8 +68,11 @@ static bool record(Recording *recording, Batch *batch) {
     memcpy(recording->batch.bytes, batch->bytes, batch->size);
     FOR_EACH_LAUNCH(launch, batch) {
         NodeParams params = describe(launch, pointers);
-        bool first = node == recording->nodes;
-        if (driver.cuGraphAddKernelNode(node, recording->graph, first ? NULL : node - 1, !first, &params))
+        bool follows = node != recording->nodes, waits = follows && !overlap;
+        if (driver.cuGraphAddKernelNode(node, recording->graph, waits ? node - 1 : NULL, waits, &params))
+            return false;
+        if (follows && overlap &&
+            driver.cuGraphAddDependencies_v2(recording->graph, node - 1, node, &programmatic, 1))
             return false;
         node++;
     }
@@ -137,7 +143,7 @@ static Recording *prepare(Replays *self, Batch *batch) {
     Recording *chosen = afresh ? oldest : nearest;
     if (afresh) discard(chosen);
     else self->updated += least;
-    if (!(afresh ? record(chosen, batch) : update(chosen, batch))) {
+    if (!(afresh ? record(chosen, batch, self->overlap && driver.cuGraphAddDependencies_v2) : update(chosen, batch))) {
         discard(chosen);
         return NULL;
     }
@@ -166,6 +172,13 @@ int submit(Batch *batch, PyObject *replays, void *stream) {
     return result;
 }
 
+static int replays_init(Replays *self, PyObject *args, PyObject *kwargs) {
+    int overlap;
+    if (!PyArg_ParseTuple(args, "p", &overlap)) return -1;
+    self->overlap = overlap;
+    return 0;
+}
+
 static void replays_dealloc(Replays *self) {
     for (int i = 0; i < SEQUENCES * VERSIONS; i++)
         discard(&self->sequences[i / VERSIONS].versions[i % VERSIONS]);
@@ -177,6 +190,7 @@ PyTypeObject ReplaysType = {
     .tp_name = "framefuse.runtime._cuda.Replays",
     .tp_basicsize = sizeof(Replays),
     .tp_new = PyType_GenericNew,
+    .tp_init = (initproc)replays_init,
     .tp_dealloc = (destructor)replays_dealloc,
     .tp_members = (PyMemberDef[]){
         {"replayed", T_ULONGLONG, offsetof(Replays, replayed), READONLY},

@@ -1,0 +1,1 @@
+"""The GPU backend: Triton kernels, launched through the CUDA driver."""

@@ -1,0 +1,367 @@
+"""Writes a planned graph as the Python function that drives the GPU.
+
+Its scalars are Python's and NumPy's own. An array on the device is a `Buffer`, which becomes an
+array of the library only when a library call or an exit needs it. The function itself only fills
+the native queue, so it runs ahead of the GPU and waits just where it reads a value.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from framefuse.backends.plan import kernel as ir
+from framefuse.backends.plan.ops import KERNEL
+from framefuse.backends.triton.render import Launch, Parameter
+from framefuse.backends.triton.scalars import dtype_of, scalar_function
+from framefuse.backends.triton.stages import Schedule
+from framefuse.graph import ops, replay, sizes
+from framefuse.graph.ir import Graph, Label, Node, Value
+from framefuse.graph.liveness import Liveness, uses
+from framefuse.graph.sizes import AXES, Condition, Size, Symbol
+from framefuse.graph.types import ArrayType, ScalarType
+from framefuse.runtime.logs import log
+
+_WORD = 8  # bytes for each scalar that a kernel returns
+
+
+@attrs.frozen
+class Runner:
+    """How kernels are run, and on whose arrays.
+
+    open_queue: the queue for one call, or None if this call must be left to the library.
+    box: `(buffer, dtype, shape, byte strides, writeable)` as an array of the library.
+    """
+
+    library: str
+    array_class: type
+    open_queue: Callable[[], Any]
+    box: Callable[..., Any]
+
+
+@attrs.frozen
+class Compiled:
+    """A kernel's schedule, with the launch and the loaded code of each stage."""
+
+    schedule: Schedule
+    launches: Sequence[tuple[Launch, Any]]
+
+
+def kernel_of(node: Node) -> ir.Kernel | None:
+    """What a node runs on the device. Storing one element is a kernel so that nobody waits."""
+    if node.op is not ops.STORE:
+        return node.kwargs["kernel"] if node.op is KERNEL else None
+    array, number = node.args
+    value = (
+        ir.Scalar(number)
+        if isinstance(number, Value)
+        else ir.Constant(dtype_of(number).type(number))
+    )
+    return ir.Kernel((), (ir.Store(array, tuple(node.kwargs["index"]), value),))
+
+
+def view_offset(node: Node) -> Size:
+    """How many bytes past its base's first element a view starts."""
+    if node.op is not ops.VIEW:
+        return node.kwargs.get("offset", 0)
+    origin = dict.fromkeys(AXES[: node.result.type.ndim], 0)
+    return _byte_offset(node.args[0], [sizes.substitute(i, origin) for i in node.kwargs["index"]])
+
+
+def _byte_offset(array: Value, index: Iterable[Size]) -> Size:
+    return ir.element_offset(array, index) * array.type.dtype.itemsize
+
+
+class HostWriter(replay.Writer):
+    def __init__(
+        self, original: Graph, planned: Graph, runner: Runner, compiled: Mapping[Node, Compiled]
+    ) -> None:
+        self._live = Liveness(planned)
+        super().__init__(planned.inputs, self._live)
+        self._original, self._runner, self._compiled = original, runner, compiled
+        self._symbols: dict[Symbol, str] = {}  # those that are bound here, and their variables
+        self._binds: dict[Value, list[tuple[str, int]]] = {}  # variables, and places in `sizes()`
+        self._loops: set[Label | None] = set()
+        self._variables = 0
+        for value in planned.inputs:
+            self._receive(value)
+        self.sequence(planned.body.nodes)
+
+    @property
+    def source(self) -> str:
+        head = [
+            f"def run({self._signature}):",
+            " queue = open_queue()",
+            f" if queue is None: return original({self._signature})",
+            " try:",
+            "  jump = 0",
+        ]
+        body = (text for text, _ in self._lines)
+        return "\n".join([*head, *body, " finally:", "  queue.flush()"])
+
+    def function(self) -> Callable[..., tuple[Any, ...]]:
+        helpers = {f.__name__.strip("_"): f for f in (_leave, _read, _layout, _agrees, _wrap)}
+        namespace = {**self._constants, **helpers, "__name__": __name__, "original": self._original}
+        namespace |= {"open_queue": self._runner.open_queue, "box": self._runner.box}
+        exec(compile(self.source, "<framefuse host>", "exec", dont_inherit=True), namespace)
+        return namespace.pop("run")
+
+    # Values and symbols
+
+    def _on_device(self, item: Any) -> bool:
+        is_array = isinstance(item, Value) and isinstance(item.type, ArrayType)
+        return is_array and item.type.library == self._runner.library
+
+    def _size(self, size: Size) -> str:
+        return sizes.render(size, self._symbols.__getitem__)
+
+    def _sizes(self, items: Iterable[Size]) -> str:
+        return f"({''.join(f'{self._size(size)}, ' for size in items)})"
+
+    def _boxed(self, item: Any) -> str:
+        """An operand as the user's code would see it."""
+        if not self._on_device(item):
+            return self.expression(item)
+        kind = item.type
+        strides = self._sizes(stride * kind.dtype.itemsize for stride in kind.strides)
+        layout = f"{self._constant(kind.dtype)}, {self._sizes(kind.shape)}, {strides}"
+        return f"box({self.expression(item)}, {layout}, {kind.writeable})"
+
+    def _bind(self, value: Value) -> list[tuple[str, int]]:
+        """Name the symbols that a value brings. Those of an array are then to be assigned."""
+        found = self._binds[value] = []
+        for place, size in enumerate(value.sizes()):
+            if isinstance(size, Symbol) and size not in self._symbols:
+                if isinstance(value.type, ScalarType):
+                    self._symbols[size] = self.expression(value)
+                else:
+                    self._variables += 1
+                    self._symbols[size] = f"n{self._variables}"
+                    found.append((self._symbols[size], place))
+        return found
+
+    def _receive(self, value: Value) -> None:
+        """Take in an object of the user's or the library's, which is of the value's type."""
+        name = self.expression(value)
+        for variable, place in self._bind(value):
+            axis = place - value.type.ndim
+            stride = f"{name}.strides[{axis}] // {value.type.dtype.itemsize}"
+            self.line(f"{variable} = {f'{name}.shape[{place}]' if axis < 0 else stride}")
+        if self._on_device(value):
+            self.line(f"{name} = queue.adopt({name})")
+
+    def _assign(self, targets: Sequence[Value], values: Sequence[Any]) -> None:
+        pairs = [(self.expression(t), self.expression(v)) for t, v in zip(targets, values)]
+        for target, value in zip(targets, values):
+            for variable, place in self._binds[target]:
+                pairs.append((variable, "0" if value is None else self._size(value.sizes()[place])))
+        if pairs:
+            self.line(" = ".join(", ".join(side) for side in zip(*pairs)))
+
+    def _release(self, values: Iterable[Value], live: Iterable[Value]) -> None:
+        """Let go of what is dead, so that its memory is used again."""
+        kept = set(live)
+        dead = [
+            v for v in dict.fromkeys(values) if v not in kept and not isinstance(v.type, ScalarType)
+        ]
+        if dead:
+            self.line(" = ".join([*map(self.expression, dead), "None"]))
+
+    # Control flow
+
+    def sequence(self, nodes: Sequence[Node], *, jumping: bool = False) -> set[Label | None]:
+        outer = dict(self._symbols)
+        escaping = super().sequence(nodes, jumping=jumping)
+        self._symbols = outer
+        return escaping
+
+    def node(self, node: Node) -> set[Label | None] | None:
+        if node.op is ops.EXIT:
+            self.line(f"return ({node.kwargs['index']}, {', '.join(map(self._boxed, node.args))})")
+        elif node.op.kind is ops.Kind.CONTROL:
+            return self._control(node)
+        else:
+            self._operation(node)
+            self._release([*uses(node), *node.results], self._live.after[node])
+        return None
+
+    def _control(self, node: Node) -> set[Label | None] | None:
+        if node.op is ops.JUMP:
+            escaping = super().node(node)
+            kept = [*self._live.at_label[node.label], *self._targets[node.label][1]]
+            self._release(node.operands(), kept)
+            if node.label in self._loops:
+                self.line("queue.end_pass()")
+            return escaping
+        if node.op is ops.LOOP:
+            self._loops.add(node.label)
+        assert node.region is not None
+        outer = dict(self._symbols)
+        for value in node.results:
+            self._bind(value)
+        below, self._symbols = self._symbols, outer
+        for value in node.region.params:
+            self._bind(value)
+        escaping = super().node(node)
+        self._symbols = below
+        return escaping
+
+    def _resume(self, node: Node, how: str, *extra: str) -> str:
+        """The statement that hands over to replay at the node's checkpoint."""
+        assert node.on_error is not None
+        checkpoint = self._constant(node.on_error.kwargs["checkpoint"])
+        values = [*map(self._boxed, node.on_error.args), *extra]
+        return f"return leave(queue, {checkpoint}.{how}, {', '.join(values)})"
+
+    # Operations
+
+    def _operation(self, node: Node) -> None:
+        if node in self._compiled:
+            self._kernel(node, self._compiled[node])
+        elif node.op is ops.CALL:
+            self._library_call(node)
+        elif node.op is ops.CHECK:
+            (test,) = node.args
+            is_size = isinstance(test, Condition)
+            holds = (
+                f"{self._size(test.size)} {test.relation} 0" if is_size else self.expression(test)
+            )
+            self.line(f"if not {holds}: {self._resume(node, 'resume')}")
+        elif node.op is ops.EMPTY:
+            self._allocate(node.result)
+        else:
+            name = self.expression(node.result)
+            self.line(f"{name} = {self._primitive(node)}")
+            if node.on_error is not None:
+                self.line(f"if {name} is None: {self._resume(node, 'resume')}")
+            assert not self._bind(node.result), "a view has the sizes of its base"
+
+    def _primitive(self, node: Node) -> str:
+        if node.op is ops.SIZE:
+            return self._size(node.kwargs["size"])
+        operands = [*map(self.expression, node.args)]
+        if node.op.kind is ops.Kind.VIEW:
+            return f"{operands[0]}.view({self._size(view_offset(node))})"
+        if node.op is ops.LOAD:
+            offset = self._size(_byte_offset(node.args[0], node.kwargs["index"]))
+            classes = self._constant((node.result.type.cls,))
+            return f"read(queue, {operands[0]}.view({offset}), {classes})[0]"
+        function = scalar_function(node)
+        assert function is not None, f"the host cannot run {node.op}"
+        return f"{self._constant(function)}({', '.join(operands)})"
+
+    def _allocate(self, array: Value) -> None:
+        size = self._size(array.type.size * array.type.dtype.itemsize)
+        self.line(f"{self.expression(array)} = queue.allocate({size})")
+
+    def _kernel(self, node: Node, compiled: Compiled) -> None:
+        schedule = compiled.schedule
+        for array in schedule.temporaries:
+            self._allocate(array)
+        if schedule.results:
+            self.line(f"words = queue.allocate({_WORD * len(schedule.results)})")
+        for position, array in enumerate(schedule.results):
+            self.line(f"{self.expression(array)} = words.view({_WORD * position})")
+        for launch, code in compiled.launches:
+            arguments = [self._size(launch.programs), *map(self._argument, launch.parameters)]
+            self.line(f"queue.launch({self._constant(code)}, {', '.join(arguments)})")
+        if schedule.results:
+            classes = self._constant(tuple(result.type.cls for result in node.results))
+            self.line(f"{self.expression(node.results)} = read(queue, words, {classes})")
+        self._release([*schedule.temporaries, *schedule.results], ())
+        for result in node.results:
+            self._bind(result)
+
+    def _argument(self, parameter: Parameter) -> str:
+        return (
+            self._size(parameter) if isinstance(parameter, Symbol) else self.expression(parameter)
+        )
+
+    def _library_call(self, node: Node) -> None:
+        self.line(f"operands = ({''.join(f'{self._boxed(v)}, ' for v in node.operands())})")
+        self.line("queue.flush()")
+        names = [*map(self.expression, node.results)]
+        call = f"{self._constant(replay.call_function(node))}(*operands)"
+        call = f"{', '.join(names)} = {call}" if names else call
+        if node.on_error is None:
+            self.line(call)
+        else:
+            with self._under("try:"):
+                self.line(call)
+            with self._under("except BaseException as error:"):
+                self.line("error.__traceback__ = error.__traceback__.tb_next")
+                self.line(self._resume(node, "resume_raising", "error"))
+            bound = dict(self._symbols)
+            for result in node.results:
+                self._verify(result, self._resume(node, "resume_after", *names))
+            self._symbols = bound
+        self.line("operands = None")
+        for result in node.results:
+            self._receive(result)
+
+    def _verify(self, result: Value, otherwise: str) -> None:
+        name, kind = self.expression(result), result.type
+        if isinstance(kind, ArrayType):
+            cls = self._runner.array_class if self._on_device(result) else np.ndarray
+            self.line(f"found = layout({name}, {self._constant(cls)}, {self._constant(kind)})")
+            for variable, place in self._bind(result):
+                self.line(f"{variable} = found and found[{place}]")
+            expected = self._sizes(result.sizes())
+            self.line(f"if found is None or not agrees(found, {expected}): {otherwise}")
+        elif kind.cls is not None:
+            too_big = f" or not {-(2**63)} <= {name} < {2**63}" * (kind.cls is int)
+            self.line(f"if type({name}) is not {self._constant(kind.cls)}{too_big}: {otherwise}")
+            self._bind(result)
+
+
+# What the generated function calls
+
+
+def _leave(queue: Any, resume: Callable[..., Any], *values: Any) -> Any:
+    queue.flush()
+    return resume(*values)
+
+
+def _read(queue: Any, buffer: Any, classes: tuple[Any, ...]) -> list[Any]:
+    """Wait for the device, and fetch scalars that lie a word apart."""
+    record = np.empty((), _record_type(classes))
+    queue.download(buffer, record.ctypes.data, record.nbytes)
+    return [cls(number) for cls, number in zip(classes, record.item())]
+
+
+@functools.cache
+def _record_type(classes: tuple[Any, ...]) -> np.dtype[Any]:
+    places = range(len(classes))
+    offsets = [_WORD * place for place in places]
+    return np.dtype({"names": [*map(str, places)], "formats": classes, "offsets": offsets})  # type: ignore[call-overload]
+
+
+def _layout(array: Any, cls: type, kind: ArrayType) -> tuple[int, ...] | None:
+    """The shape and then the strides in elements, if it is that kind of array."""
+    found: Any = array
+    if type(array) is cls and found.dtype == kind.dtype and found.ndim == kind.ndim:
+        itemsize = kind.dtype.itemsize
+        if not any(stride % itemsize for stride in found.strides):
+            return (*found.shape, *(stride // itemsize for stride in found.strides))
+    log("fusion", "a library call gave %s where %s was expected", type(array).__name__, kind)
+    return None
+
+
+def _agrees(found: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    if found == expected:
+        return True
+    rank = len(found) // 2
+    shape, strides = found[:rank], zip(found[rank:], expected[rank:])
+    same_strides = all(a == b or length == 1 for length, (a, b) in zip(shape, strides))
+    if shape == expected[:rank] and (same_strides or 0 in shape):
+        return True
+    log("fusion", "a library call gave the shape and strides %s, not %s", found, expected)
+    return False
+
+
+def _wrap(index: int, extent: int) -> int:
+    return index + extent if index < 0 else index

@@ -1,0 +1,426 @@
+"""New arrays: from nothing, from numbers, and as copies."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from framefuse.graph import ops, sizes
+from framefuse.graph.builder import NoRule, WouldRaise
+from framefuse.graph.sizes import AXES, Size
+from framefuse.tracer.dialects.numpy import layout
+from framefuse.tracer.dialects.numpy.broadcasting import (
+    as_element,
+    assigned,
+    check_cast,
+    fit,
+    writable,
+)
+from framefuse.tracer.dialects.numpy.registry import expands
+from framefuse.tracer.dialects.numpy.terms import (
+    FLOAT64,
+    INT64,
+    UINT64,
+    DType,
+    Namespace,
+    Shape,
+    Term,
+)
+from framefuse.tracer.dialects.numpy.ufuncs import arranged, mask_argument
+
+_MAX_PACKED = 256  # items of a nested list; NumPy converts a longer one
+_SEQUENCES = (list, tuple, range)
+# How far `arange`, which counts in floats and steps in the result's dtype, gives exact integers.
+_EXACT_INTEGERS = {
+    "h": 2**14,
+    "i": 2**30,
+    "I": 2**30,
+    "l": 2**51,
+    "L": 2**51,
+    "f": 2**23,
+    "d": 2**51,
+}
+
+
+def _nested(xp: Namespace, data: Any) -> tuple[tuple[int, ...], list[Term]]:
+    """The lengths of the levels of a nested sequence, and its items in C order."""
+    levels: list[int] = []
+    items = [data]
+    while items and all(type(item) in _SEQUENCES for item in items):
+        if len(items) * len(items[0]) > _MAX_PACKED or len(set(map(len, items))) > 1:
+            raise NoRule("a long or ragged sequence")
+        levels.append(len(items[0]))
+        items = [inner for item in items for inner in item]
+    return tuple(levels), [xp.term(item) for item in items]
+
+
+def _from_sequence(xp: Namespace, data: Any, dtype: DType | None) -> Term:
+    levels, items = _nested(xp, data)
+    if not items:
+        return empty(xp, levels, dtype)
+    if dtype is None:
+        if any(x.is_constant and x.cls is int and abs(x.operand) >= 2**63 for x in items):
+            raise NoRule("an int beyond 64 bits")
+        dtype = functools.reduce(np.promote_types, (x.dtype for x in items))
+    items = [as_element(x, dtype) for x in items]
+    if all(not x.is_array for x in items) or (xp.library == "numpy" and not items[0].ndim):
+        if any(x.ndim for x in items):
+            raise WouldRaise("a ragged sequence")
+        return xp.new(ops.PACK, *(x.element() for x in items), dtype=dtype, shape=levels)
+    stacked = arranged(xp.stack(items), range(items[0].ndim + 1))
+    return stacked if len(levels) == 1 else xp.reshape(stacked, (*levels, *items[0].shape))
+
+
+@expands("array")
+def array(
+    xp: Namespace,
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: Any = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: Any = 0,
+) -> Term:
+    dtype, order = xp.dtype(dtype, None), order or "K"
+    fresh = not (isinstance(object, Term) and object.is_array)
+    if type(object) in _SEQUENCES:
+        x = _from_sequence(xp, object, dtype)
+        x = arranged(x, layout.named_order(order, x.ndim, x))
+    elif fresh:
+        x = xp.strong(object) if dtype is None else xp.term(object)
+        x = (as_element(x, dtype) if dtype is not None and x.is_weak else x).copy(dtype=dtype)
+    elif copy or not _satisfies(object, dtype, order):
+        x, fresh = object.copy(layout.named_order(order, object.ndim, object), dtype), True
+    elif dtype is not None and dtype.char != object.dtype.char:
+        raise NoRule("a view under an equivalent dtype")
+    else:
+        x = object
+    if fresh and copy is False:
+        raise WouldRaise("a copy cannot be avoided")
+    missing = xp.static(ndmin) - x.ndim
+    return xp.expand_dims(x, tuple(range(missing))) if missing > 0 else x
+
+
+def _satisfies(x: Term, dtype: DType | None, order: Any) -> bool:
+    if dtype is not None and dtype != x.dtype:
+        return False
+    return order in ("K", "A") or layout.is_dense(x, layout.named_order(order, x.ndim))
+
+
+@expands("asarray", "asanyarray")
+def asarray(
+    xp: Namespace, a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None
+) -> Term:
+    return array(xp, a, dtype, copy=copy, order=order)
+
+
+@expands("ascontiguousarray")
+def ascontiguousarray(xp: Namespace, a: Any, dtype: Any = None) -> Term:
+    return array(xp, a, dtype, copy=None, order="C", ndmin=1)
+
+
+@expands("asfortranarray")
+def asfortranarray(xp: Namespace, a: Any, dtype: Any = None) -> Term:
+    return array(xp, a, dtype, copy=None, order="F", ndmin=1)
+
+
+@expands("copy")
+def copy(xp: Namespace, a: Any, order: Any = "K", subok: bool = False) -> Term:
+    return array(xp, a, order=order)
+
+
+@expands("ndarray.copy")
+def copy_method(xp: Namespace, a: Term, order: Any = "C") -> Term:
+    return a.copy(layout.named_order(order, a.ndim, a)) if a.is_array else a
+
+
+@expands("ndarray.astype")
+def astype(
+    xp: Namespace,
+    x: Term,
+    dtype: Any,
+    order: Any = "K",
+    casting: str = "unsafe",
+    subok: bool = True,
+    copy: Any = True,
+) -> Term:
+    dtype = xp.dtype(dtype)
+    check_cast(x.dtype, dtype, casting)
+    if not x.is_array:
+        return x.to(dtype)
+    return array(xp, x, dtype, copy=True if copy or order == "A" else None, order=order)
+
+
+@expands("astype")
+def astype_function(xp: Namespace, x: Any, dtype: Any, /, *, copy: Any = True) -> Term:
+    return astype(xp, xp.ndarray(x), dtype, copy=copy)
+
+
+def _allocate(xp: Namespace, shape: Shape, dtype: DType, order: layout.Order, fill: Any) -> Term:
+    if fill is None:
+        return xp.new(ops.EMPTY, dtype=dtype, shape=shape, order=order, array=True)
+    x = xp.term(fill)
+    source = fit((x if x.cls is int else xp.strong(x)).to(dtype), shape)
+    return xp.new(ops.CAST, source, dtype=dtype, shape=shape, order=order, array=True)
+
+
+def _filled(fill: Any, xp: Namespace, shape: Any, dtype: Any = None, order: Any = "C") -> Term:
+    shape = xp.lengths(shape)
+    return _allocate(xp, shape, xp.dtype(dtype), layout.named_order(order, len(shape)), fill)
+
+
+def _filled_like(
+    fill: Any,
+    xp: Namespace,
+    a: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+) -> Term:
+    a = xp.strong(a)
+    shape = a.shape if shape is None else xp.lengths(shape)
+    axes = layout.named_order(order, len(shape), a)
+    return _allocate(xp, shape, xp.dtype(dtype, a.dtype), axes, fill)
+
+
+empty = functools.partial(_filled, None)
+for _name, _fill in (("empty", None), ("zeros", 0), ("ones", 1)):
+    expands(_name)(functools.partial(_filled, _fill))
+    expands(f"{_name}_like")(functools.partial(_filled_like, _fill))
+
+
+@expands("ndarray")
+def uninitialised(xp: Namespace, shape: Any, dtype: Any = None, *, order: Any = None) -> Term:
+    return empty(xp, shape, dtype, order or "C")
+
+
+@expands("full")
+def full(xp: Namespace, shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Term:
+    value = xp.strong(fill_value) if dtype is None else xp.term(fill_value)
+    return _filled(value, xp, shape, xp.dtype(dtype, value.dtype), order)
+
+
+@expands("full_like")
+def full_like(
+    xp: Namespace,
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+) -> Term:
+    return _filled_like(xp.term(fill_value), xp, a, dtype, order, subok, shape)
+
+
+@expands("ndarray.fill")
+def fill(xp: Namespace, a: Term, value: Any) -> None:
+    if xp.term(value).ndim:
+        raise NoRule("not a scalar")
+    xp.emit(ops.ASSIGN, writable(a), as_element(xp.term(value), a.dtype))
+
+
+@expands("copyto")
+def copyto(
+    xp: Namespace, dst: Any, src: Any, casting: str = "same_kind", where: Any = True
+) -> None:
+    target, source = writable(dst), xp.term(src)
+    given = xp.common_dtype(target, source) if source.is_weak else source.dtype
+    check_cast(given, target.dtype, casting)
+    value = assigned(xp, source.to(given).to(target.dtype), target.dtype, target.shape)
+    if where is not True:
+        value = xp.where(fit(mask_argument(xp, where), target.shape), value, target)
+    xp.emit(ops.ASSIGN, target, value)
+
+
+def _count(xp: Namespace, start: Size, stop: Size, step: Size) -> Size:
+    if xp.settle(sizes.less(0, step), expect=sizes.estimate(step) >= 0):
+        return sizes.maximum((stop - start + step - 1) // step, 0)
+    xp.require(sizes.less(step, 0))
+    return sizes.maximum((start - stop - step - 1) // -step, 0)
+
+
+@expands("arange")
+def arange(
+    xp: Namespace, start: Any, /, stop: Any = None, step: Any = None, dtype: Any = None
+) -> Term:
+    if stop is None:
+        start, stop = 0, start
+    bounds = (start, stop, 1 if step is None else step)
+    if all(type(n) in (int, float) for n in bounds) and float in map(type, bounds):
+        return _float_range(xp, *bounds, xp.dtype(dtype))
+    if any(getattr(n, "dtype", INT64) == UINT64 for n in bounds):
+        raise NoRule("unsigned bounds give floats")
+    first, last, stride = map(xp.integer, bounds)
+    dtype = xp.dtype(dtype, INT64)
+    if dtype.char not in _EXACT_INTEGERS:
+        raise NoRule("an unusual dtype")
+    for bound in (first, last):
+        if dtype.itemsize < 8 or isinstance(bound, int):
+            xp.assume(sizes.at_most(bound, _EXACT_INTEGERS[dtype.char]))
+            xp.assume(
+                sizes.at_most(0 if dtype.kind == "u" else -_EXACT_INTEGERS[dtype.char], bound)
+            )
+    return xp.iota([_count(xp, first, last, stride)], first + stride * AXES[0]).to(dtype)
+
+
+def _float_range(xp: Namespace, start: float, stop: float, step: float, dtype: DType) -> Term:
+    spacing = (start + step) - start
+    usable = (
+        step and math.isfinite(span := (stop - start) / step) and start + spacing == start + step
+    )
+    if dtype != FLOAT64 or not usable or str(start) == "-0.0" or (span == 0 and stop != start):
+        raise NoRule("an unusual range")
+    positions = xp.iota([max(math.ceil(span), 0)], AXES[0])
+    return xp.where(xp.equal(positions, 0), float(start), start + positions * float(spacing))
+
+
+@expands("linspace")
+def linspace(
+    xp: Namespace,
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: Any = True,
+    retstep: Any = False,
+    dtype: Any = None,
+) -> Any:
+    start, stop = xp.term(start), xp.term(stop)
+    working = xp.common_dtype(start, stop, xp.term(1.0))
+    if start.ndim or stop.ndim or working.char not in "fd" or xp.library == "cupy":
+        raise NoRule("not a range of real numbers")
+    (count,) = xp.lengths(num)
+    intervals = count - 1 if endpoint else count
+    xp.assume(sizes.less(0, intervals))
+    start, stop = start.to(working), stop.to(working)
+    step = (stop - start) / intervals
+    xp.assume(xp.not_equal(step, 0) | xp.equal(start, stop))  # else NumPy scales another way
+    positions = xp.iota([count], AXES[0])
+    samples = positions.to(working) * step + start
+    if endpoint:
+        samples = xp.where(xp.equal(positions, intervals), stop, samples)
+    dtype = xp.dtype(dtype, working)
+    samples = (xp.floor(samples) if dtype.kind in "iu" else samples).to(dtype)
+    return (samples, step) if retstep else samples
+
+
+def _diagonal_offsets(xp: Namespace, rows: Any, columns: Any) -> Term:
+    return xp.iota(xp.lengths((rows, rows if columns is None else columns)), AXES[1] - AXES[0])
+
+
+@expands("eye")
+def eye(
+    xp: Namespace, N: Any, M: Any = None, k: Any = 0, dtype: Any = None, order: Any = "C"
+) -> Term:
+    on_diagonal = xp.equal(_diagonal_offsets(xp, N, M), xp.integer(k))
+    return on_diagonal.copy(layout.named_order(order, 2), xp.dtype(dtype))
+
+
+expands("identity")(lambda xp, n, dtype=None: eye(xp, n, dtype=dtype))
+
+
+@expands("tri")
+def tri(xp: Namespace, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Term:
+    return (_diagonal_offsets(xp, N, M) <= xp.integer(k)).to(xp.dtype(dtype))
+
+
+@expands("tril")
+def tril(xp: Namespace, m: Any, k: Any = 0) -> Term:
+    m = _matrices(xp, m)
+    return xp.where(tri(xp, *m.shape[-2:], k, bool), m, m.dtype.type(0))
+
+
+@expands("triu")
+def triu(xp: Namespace, m: Any, k: Any = 0) -> Term:
+    m = _matrices(xp, m)
+    return xp.where(tri(xp, *m.shape[-2:], xp.integer(k) - 1, bool), m.dtype.type(0), m)
+
+
+def _matrices(xp: Namespace, m: Any) -> Term:
+    m = xp.term(m)
+    if m.ndim < 2:
+        raise NoRule("not a matrix")
+    return m
+
+
+@expands("diag")
+def diag(xp: Namespace, v: Any, k: Any = 0) -> Term:
+    v = xp.ndarray(v)
+    if v.ndim == 2:
+        return xp.diagonal(v, k)
+    if v.ndim != 1 or xp.static(k):
+        raise NoRule("not the main diagonal")
+    return xp.where(eye(xp, v.shape[0], dtype=bool), v, v.dtype.type(0))
+
+
+@expands("fill_diagonal")
+def fill_diagonal(xp: Namespace, a: Any, val: Any) -> None:
+    target, value = writable(a), xp.term(val)
+    if target.ndim != 2 or value.ndim:
+        raise NoRule("not a scalar on a matrix")
+    diagonal = target.view([sizes.minimum(*target.shape)], [AXES[0], AXES[0]])
+    xp.emit(ops.ASSIGN, diagonal, as_element(value, target.dtype))
+
+
+@expands("meshgrid")
+def meshgrid(
+    xp: Namespace, *xi: Any, copy: Any = True, sparse: Any = False, indexing: str = "xy"
+) -> tuple[Term, ...]:
+    vectors = [xp.ndarray(x) for x in xi]
+    if indexing not in ("xy", "ij") or not copy or not xi or any(v.ndim != 1 for v in vectors):
+        raise NoRule("an unusual grid")
+    axes = list(range(len(xi)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    shape = [vectors[axis].shape[0] for axis in axes]
+    return tuple(
+        v.view(_only(shape, axis) if sparse else shape, [AXES[axis]]).copy()
+        for v, axis in zip(vectors, axes, strict=True)
+    )
+
+
+def _only(shape: Sequence[Size], axis: int) -> list[Size]:
+    return [n if k == axis else 1 for k, n in enumerate(shape)]
+
+
+@expands("indices")
+def indices(xp: Namespace, dimensions: Any, dtype: Any = int, sparse: Any = False) -> Any:
+    if type(dimensions) not in _SEQUENCES or not dimensions or xp.dtype(dtype) != INT64:
+        raise NoRule("an unusual grid")
+    return _grid(xp, [(0, 1, n) for n in xp.lengths(dimensions)], sparse)
+
+
+def _grid(xp: Namespace, ranges: Sequence[tuple[Size, Size, Size]], sparse: Any) -> Any:
+    shape = [count for _, _, count in ranges]
+    coordinates = tuple(
+        xp.iota(_only(shape, axis) if sparse else shape, start + step * AXES[axis])
+        for axis, (start, step, _) in enumerate(ranges)
+    )
+    return coordinates if sparse else xp.stack(coordinates)
+
+
+def _sliced_grid(sparse: bool, xp: Namespace, grid: Any, key: Any) -> Any:
+    parts = key if type(key) is tuple else (key,)
+    ranges = []
+    for part in parts:
+        if type(part) is not slice:
+            raise NoRule("not a slice")
+        bounds = [xp.term(n) for n in (part.start, part.stop, part.step) if n is not None]
+        if any(n.cls is not int for n in bounds):
+            raise NoRule("not a grid of ints")
+        start = 0 if part.start is None else xp.integer(part.start)
+        stop, step = xp.integer(part.stop), 1 if part.step is None else xp.integer(part.step)
+        xp.assume(sizes.less(0, step))
+        xp.assume(sizes.at_most(start, stop))
+        ranges.append((start, step, _count(xp, start, stop, step)))
+    return _grid(xp, ranges, sparse) if type(key) is tuple else _grid(xp, ranges, True)[0]
+
+
+expands("mgrid")(functools.partial(_sliced_grid, False))
+expands("ogrid")(functools.partial(_sliced_grid, True))

@@ -1,0 +1,178 @@
+"""Takes a call to the first of these that can have it: folding, an expansion, the library."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from framefuse.graph import ops
+from framefuse.graph.builder import Builder, NoRule, WouldRaise
+from framefuse.graph.ir import Node, Value, leaves
+from framefuse.graph.types import ArrayType, ObjectType
+from framefuse.tracer.dialects.numpy import catalogue, ufuncs
+from framefuse.tracer.dialects.numpy.catalogue import Entry
+from framefuse.tracer.dialects.numpy.library import library_call
+from framefuse.tracer.dialects.numpy.operators import IN_PLACE
+from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, Rule, apply_rule
+from framefuse.tracer.dialects.numpy.terms import Namespace, Term
+from framefuse.tracer.dialects.numpy.views import set_shape
+
+_NOT_FOLDED = object()
+# NumPy's functions that do not defer to CuPy, and raise when given its arrays.
+_HOST_ONLY = frozenset("array asarray asanyarray ascontiguousarray asfortranarray full".split())
+# Primitives on floats that never signal an error.
+_QUIET = frozenset(
+    """
+    negative positive fabs conjugate copysign floor ceil trunc rint minimum maximum fmin fmax
+    where clip real imag make_complex
+    """.split()
+)
+
+
+class NumpyDialect:
+    """NumPy's functions, methods and operators, on its own arrays and on CuPy's."""
+
+    def knows(self, target: object) -> bool:
+        entry = catalogue.identify(target)
+        if entry is not None:
+            return not entry.name.startswith("operator.")
+        is_function = callable(target) and not isinstance(target, type)
+        return is_function and catalogue.is_library_code(target)
+
+    def call(
+        self,
+        builder: Builder,
+        target: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        """As `Dialect.call`. After `setattr(x, "shape", ...)` the result takes the place of `x`."""
+        args, kwargs = tuple(args), dict(kwargs)
+        if target is setattr:
+            target, args = _attribute_store(*args)
+        entry = _identify(target, args)
+        if entry.name in IN_PLACE and type(args[0]) is list:
+            raise NoRule("a list is changed in place")
+        values = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
+        if not values and entry.is_folded:
+            folded = _fold(target, args, kwargs)
+            if folded is not _NOT_FOLDED:
+                return folded
+        library = _library(entry, values)
+        mark = len(builder.nodes)
+        try:
+            try:
+                return _expand(builder, entry, library, target, args, kwargs)
+            except NoRule:
+                if target is set_shape:
+                    raise
+                return library_call(builder, entry, library, target, args, kwargs)
+        except (NoRule, WouldRaise):
+            del builder.nodes[mark:]
+            raise
+
+
+def _identify(target: Any, args: tuple[Any, ...]) -> Entry:
+    if target is operator.getitem:
+        for name, subscripted in catalogue.SUBSCRIPTED.items():
+            if args[0] is subscripted:
+                return Entry(name, target)
+    entry = catalogue.identify(target)
+    if entry is None:
+        raise NoRule(f"{getattr(target, '__qualname__', 'this object')} has no rule")
+    return entry
+
+
+def _attribute_store(owner: Any, name: Any, value: Any) -> tuple[Any, tuple[Any, ...]]:
+    if name == "shape" and isinstance(owner, Value) and isinstance(owner.type, ArrayType):
+        return set_shape, (owner, value)
+    if name in ("real", "imag", "flat"):
+        return setattr, (owner, name, value)
+    raise NoRule(f"setting {name!r} changes the type of an array")
+
+
+def _fold(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a pure call on constants, unless it is an array or comes with a warning."""
+    if not all(map(catalogue.is_plain_constant, leaves((args, kwargs)))):
+        return _NOT_FOLDED
+    try:
+        with warnings.catch_warnings(), np.errstate(all="raise"):
+            warnings.simplefilter("error")
+            result = target(*args, **kwargs)
+    except (FloatingPointError, Warning):
+        return _NOT_FOLDED
+    except Exception as error:
+        raise WouldRaise(str(error)) from None
+    mutable = any(isinstance(leaf, np.ndarray | np.void) for leaf in leaves(result))
+    return _NOT_FOLDED if mutable else result
+
+
+def _library(entry: Entry, values: Sequence[Value]) -> str:
+    libraries = {value.type.library for value in values if isinstance(value.type, ArrayType)}
+    if entry.library == "numpy" and "cupy" in libraries and entry.name in _HOST_ONLY:
+        raise NoRule("NumPy does not convert a CuPy array")
+    if entry.library == "cupy":
+        libraries.add("cupy")
+    if len(libraries) > 1 or not libraries <= {"numpy", "cupy"}:
+        raise NoRule("the arrays belong to different libraries")
+    return libraries.pop() if libraries else "numpy"
+
+
+def _rule(entry: Entry) -> Rule:
+    if entry.name in EXPANSIONS:
+        return EXPANSIONS[entry.name]
+    if isinstance(entry.twin, np.ufunc):
+        return ufuncs.rule_for(entry.twin, entry.name)
+    raise NoRule("no expansion")
+
+
+def _expand(
+    builder: Builder,
+    entry: Entry,
+    library: str,
+    target: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    xp = Namespace(builder, library)
+    rule, operands = _rule(entry), xp.wrap(args)
+    if target in (operator.getitem, operator.setitem) and (base := _flat_base(xp, args[0])):
+        rule, operands = EXPANSIONS[f"flat.{target.__name__}"], (Term(xp, base), *operands[1:])
+
+    def expand() -> Any:
+        return xp.unwrap(apply_rule(rule, xp, operands, xp.wrap(kwargs)))
+
+    before = len(builder.nodes)
+    result = builder.call(target, args, kwargs, expand)
+    call = builder.nodes[-1].call if len(builder.nodes) > before else None
+    if call is not None and call.expansion is not None:
+        raises = builder.float_errors_raise and library == "numpy"
+        if not xp.lowered or (raises and any(map(_may_signal, call.expansion))):
+            call.expansion, call.can_fail = None, True
+    return result
+
+
+def _flat_base(xp: Namespace, iterator: Any) -> Value | None:
+    """The array `x`, if this is `x.flat`."""
+    if isinstance(iterator, Value) and iterator.type == ObjectType(np.flatiter, inert=True):
+        for node in xp.recent_nodes():
+            if iterator in node.results and node.call and isinstance(node.args[0].type, ArrayType):
+                return node.args[0]
+    return None
+
+
+def _may_signal(primitive: Node) -> bool:
+    op = primitive.kwargs.get("combine") or primitive.op
+    if (op.kind is not ops.Kind.ELEMENTWISE and op is not ops.MATMUL) or op.name in _QUIET:
+        return False
+    produced = (primitive.results or primitive.args)[0].type.dtype
+    if op is ops.CAST:
+        source = primitive.args[0]
+        given = source.type.dtype if isinstance(source, Value) else np.asarray(source).dtype
+        return produced.kind != "b" and not np.can_cast(given, produced)
+    divides = op.name in ("floor_divide", "remainder", "fmod", "reciprocal")
+    return produced.kind in "fc" or divides or "warn_overflow" in primitive.kwargs

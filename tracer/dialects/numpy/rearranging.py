@@ -1,0 +1,363 @@
+"""Joining arrays, and copying their elements to other places."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from framefuse.graph import ops, sizes
+from framefuse.graph.builder import NoRule, WouldRaise
+from framefuse.graph.sizes import AXES, Size
+from framefuse.tracer.dialects.numpy import indexing, layout, views
+from framefuse.tracer.dialects.numpy.broadcasting import (
+    align,
+    as_element,
+    assigned,
+    check_cast,
+    deliver,
+    writable,
+)
+from framefuse.tracer.dialects.numpy.indexing import gather
+from framefuse.tracer.dialects.numpy.registry import expands
+from framefuse.tracer.dialects.numpy.terms import BOOL, INT64, Namespace, Term
+from framefuse.tracer.dialects.numpy.ufuncs import arranged
+
+_MAX_PARTS = 64  # beyond which one kernel is slower to build than NumPy is to copy
+
+
+def _parts(xp: Namespace, arrays: Any) -> list[Term]:
+    if type(arrays) not in (list, tuple) or not arrays:
+        raise NoRule("not a list of arrays")
+    return [xp.strong(x) for x in arrays]
+
+
+@expands("concatenate")
+def concatenate(
+    xp: Namespace,
+    arrays: Any,
+    /,
+    axis: Any = 0,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> Term:
+    parts = _parts(xp, arrays)
+    if axis is None:
+        if any(xp.term(x).is_weak for x in arrays):
+            raise NoRule("a Python number among flattened arrays")
+        parts, axis = [views.flat(x) for x in parts], 0
+    if len({x.ndim for x in parts}) > 1 or not parts[0].ndim:
+        raise WouldRaise("ranks differ")
+    axis = xp.axis(axis, parts[0].ndim)
+    shape = [
+        sum(lengths) if k == axis else functools.reduce(xp.match, lengths)
+        for k, lengths in enumerate(zip(*(x.shape for x in parts), strict=True))
+    ]
+    dtype = xp.dtype(dtype, xp.common_dtype(*parts))
+    for x in parts:
+        check_cast(x.dtype, dtype, casting)
+    order = layout.joined_order(parts)
+    if len(parts) > _MAX_PARTS:
+        return deliver(xp.stand_in(dtype, tuple(shape), order), out)
+    parts = [x.to(dtype) for x in parts]
+    return deliver(
+        xp.new(ops.CONCATENATE, *parts, dtype=dtype, shape=shape, order=order, axis=axis), out
+    )
+
+
+@expands("stack")
+def stack(xp: Namespace, arrays: Any, axis: Any = 0, out: Any = None, **options: Any) -> Term:
+    parts = _parts(xp, arrays)
+    if len({x.ndim for x in parts}) > 1:
+        raise WouldRaise("ranks differ")
+    if all(not x.is_array for x in parts) and not options and xp.axis(axis, 1) == 0:
+        return deliver(xp.array(parts), out)
+    axis = xp.static(axis)
+    return concatenate(xp, [xp.expand_dims(x, axis) for x in parts], axis, out, **options)
+
+
+@expands("vstack")
+def vstack(xp: Namespace, tup: Any, **options: Any) -> Term:
+    return concatenate(xp, [xp.atleast_2d(x) for x in _parts(xp, tup)], 0, None, **options)
+
+
+@expands("hstack")
+def hstack(xp: Namespace, tup: Any, **options: Any) -> Term:
+    parts = [xp.atleast_1d(x) for x in _parts(xp, tup)]
+    return concatenate(xp, parts, 0 if parts[0].ndim == 1 else 1, None, **options)
+
+
+@expands("dstack")
+def dstack(xp: Namespace, tup: Any) -> Term:
+    return concatenate(xp, [xp.atleast_3d(x) for x in _parts(xp, tup)], 2)
+
+
+@expands("column_stack")
+def column_stack(xp: Namespace, tup: Any) -> Term:
+    parts = _parts(xp, tup)
+    return concatenate(xp, [x if x.ndim > 1 else xp.transpose(xp.atleast_2d(x)) for x in parts], 1)
+
+
+@expands("append")
+def append(xp: Namespace, arr: Any, values: Any, axis: Any = None) -> Term:
+    return concatenate(xp, _parts(xp, [arr, values]), axis)
+
+
+def _shorthand(xp: Namespace, key: Any) -> list[Term]:
+    """The items of `r_[...]` or `c_[...]`, among which Python numbers are weak."""
+    parts = [xp.term(x) for x in (key if type(key) is tuple else (key,))]
+    if not parts or any(x.ndim > 2 for x in parts):
+        raise NoRule("not vectors and matrices")
+    dtype = xp.common_dtype(*parts)
+    return [x.to(dtype) for x in parts]
+
+
+expands("r_")(lambda xp, _, key: concatenate(xp, [xp.atleast_1d(x) for x in _shorthand(xp, key)]))
+expands("c_")(lambda xp, _, key: column_stack(xp, _shorthand(xp, key)))
+
+
+@expands("roll")
+def roll(xp: Namespace, a: Any, shift: Any, axis: Any = None) -> Term:
+    x = xp.ndarray(a)
+    if axis is None:
+        rolled = roll(xp, views.flat(x), shift, 0)
+        return rolled if x.ndim == 1 else xp.reshape(rolled, x.shape)
+    shifts, axes = xp.integers(shift), [xp.axis(k, x.ndim) for k in xp.integers(axis)]
+    shifts, axes = (
+        shifts * (len(axes) if len(shifts) == 1 else 1),
+        axes * (len(shifts) if len(axes) == 1 else 1),
+    )
+    if len(shifts) != len(axes):
+        raise WouldRaise("shifts and axes differ in number")
+    index: list[Size] = list(AXES[: x.ndim])
+    for k in set(axes):
+        xp.assume(sizes.less(0, x.shape[k]))
+        total = sum(n for n, other in zip(shifts, axes, strict=True) if other == k)
+        if total != 0:
+            index[k] = (AXES[k] - total) % x.shape[k]
+    return gather(x, x.shape, index, layout.order_like(x))
+
+
+def _fftshift(sign: int, xp: Namespace, x: Any, axes: Any = None) -> Term:
+    x = xp.ndarray(x)
+    axes = xp.axes(axes, x.ndim)
+    return roll(xp, x, [sign * (x.shape[k] // 2) for k in axes], axes)
+
+
+expands("fft.fftshift")(functools.partial(_fftshift, 1))
+expands("fft.ifftshift")(functools.partial(_fftshift, -1))
+
+
+@expands("tile")
+def tile(xp: Namespace, A: Any, reps: Any) -> Term:
+    x, counts = xp.ndarray(A), xp.lengths(reps)
+    if not layout.is_dense(x):
+        raise NoRule("the layout depends on the counts")
+    ndim = max(x.ndim, len(counts))
+    counts = (1,) * (ndim - len(counts)) + counts
+    lengths = (1,) * (ndim - x.ndim) + x.shape
+    xp.assume(sizes.less(0, x.size))
+    index = [
+        AXES[k] if counts[k] == 1 else AXES[k] % lengths[k] for k in range(ndim - x.ndim, ndim)
+    ]
+    return gather(x, [m * n for m, n in zip(counts, lengths, strict=True)], index)
+
+
+@expands("repeat", "ndarray.repeat")
+def repeat(xp: Namespace, a: Any, repeats: Any, axis: Any = None) -> Term:
+    x, count = xp.strong(a), xp.integer(repeats)
+    x, axis = (views.flat(x), 0) if axis is None else (x, xp.axis(axis, x.ndim))
+    xp.assume(sizes.less(0, count))
+    shape = [n * count if k == axis else n for k, n in enumerate(x.shape)]
+    return gather(x, shape, [AXES[k] // count if k == axis else AXES[k] for k in range(x.ndim)])
+
+
+def _pairs(given: Any, ndim: int) -> list[Sequence[Any]]:
+    """A `(before, after)` pair for each axis, from any of the short forms that `pad` takes."""
+
+    def stretched(items: Any, count: int) -> list[Any]:
+        items = list(items) if type(items) in (list, tuple) else [items]
+        if len(items) not in (1, count):
+            raise NoRule("does not broadcast to a pair per axis")
+        return items * (count // len(items))
+
+    nested = type(given) in (list, tuple) and all(type(item) in (list, tuple) for item in given)
+    return [stretched(pair, 2) for pair in stretched(given if nested else [given], ndim)]
+
+
+def _mirrored(position: Size, period: Size, last: Size) -> Size:
+    return sizes.minimum(position % period, last - position % period)
+
+
+# Where each mode reads, for a position that may lie outside an axis of length n.
+_PADDINGS: dict[str, Callable[[Size, Size], Size]] = {
+    "edge": lambda i, n: sizes.minimum(sizes.maximum(i, 0), n - 1),
+    "wrap": lambda i, n: i % n,
+    "reflect": lambda i, n: _mirrored(i, 2 * n - 2, 2 * n - 2),
+    "symmetric": lambda i, n: _mirrored(i, 2 * n, 2 * n - 1),
+}
+
+
+@expands("pad")
+def pad(
+    xp: Namespace,
+    array: Any,
+    pad_width: Any,
+    mode: Any = "constant",
+    *,
+    constant_values: Any = None,
+) -> Term:
+    x = xp.ndarray(array)
+    if not x.ndim or (
+        mode != "constant" and (mode not in _PADDINGS or constant_values is not None)
+    ):
+        raise NoRule("an unusual mode")
+    widths = [xp.lengths(pair) for pair in _pairs(pad_width, x.ndim)]
+    order = layout.named_order("A", x.ndim, x)
+    if mode == "constant":
+        values = _pairs(0 if constant_values is None else constant_values, x.ndim)
+        return _pad_with_constants(x, widths, values, order)
+    index: list[Size] = list(AXES[: x.ndim])
+    for axis, (length, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+        if before != 0 or after != 0:
+            xp.assume(sizes.less(1 if mode == "reflect" else 0, length))
+            index[axis] = _PADDINGS[mode](AXES[axis] - before, length)
+    return gather(x, [n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], index, order)
+
+
+def _pad_with_constants(
+    x: Term, widths: Sequence[Sequence[Size]], values: Sequence[Sequence[Any]], order: layout.Order
+) -> Term:
+    xp, padded = x.xp, x
+
+    def border(axis: int, width: Size, value: Any) -> list[Term]:
+        if xp.term(value).ndim:
+            raise NoRule("constants given as an array")
+        shape = [width if k == axis else n for k, n in enumerate(padded.shape)]
+        return [] if width == 0 else [xp.full(shape, as_element(xp.strong(value), x.dtype))]
+
+    for axis in range(x.ndim):
+        before, after = map(functools.partial(border, axis), widths[axis], values[axis])
+        if before or after:
+            padded = concatenate(xp, [*before, padded, *after], axis)
+    return x.copy(order) if padded is x else arranged(padded, order)
+
+
+@expands("diff")
+def diff(
+    xp: Namespace, a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None
+) -> Term:
+    x, n = xp.ndarray(a), xp.static(n)
+    if not 0 < n <= 8:
+        raise NoRule("an unusual order")
+    axis = xp.axis(axis, x.ndim)
+    edge = [1 if k == axis else length for k, length in enumerate(x.shape)]
+    parts = [xp.strong(part) for part in (prepend, x, append) if part is not None]
+    if len(parts) > 1:
+        x = concatenate(xp, [p if p.ndim else xp.broadcast_to(p, edge) for p in parts], axis)
+    difference = xp.not_equal if x.dtype == BOOL else xp.subtract
+    for _ in range(n):
+        x = difference(x.along(axis, slice(1, None)), x.along(axis, slice(-1)))
+    return x
+
+
+def _positions(xp: Namespace, indices: Any) -> Term:
+    positions = xp.strong(indices)
+    if positions.dtype.kind not in "iu" or not np.can_cast(positions.dtype, INT64):
+        raise NoRule("indices that are not integers")
+    return positions
+
+
+@expands("take", "ndarray.take")
+def take(
+    xp: Namespace, a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise"
+) -> Term:
+    x, positions = xp.ndarray(a), _positions(xp, indices)
+    x, axis = (views.flat(x), 0) if axis is None else (x, xp.axis(axis, x.ndim))
+    if mode not in ("raise", "wrap", "clip"):
+        raise NoRule("an unusual mode")
+    if mode != "raise":
+        xp.assume(sizes.less(0, x.shape[axis]))
+        wide, length = positions.to(INT64), x.shape[axis]
+        positions = wide % length if mode == "wrap" else xp.clip(wide, 0, length - 1)
+    key = (*[slice(None)] * axis, positions if positions.is_array else positions.copy(), ...)
+    selection = indexing.subscript(xp, x, key)
+    checked = selection.checked and mode == "raise"
+    taken = gather(x, selection.shape, selection.index, checked=checked)
+    return deliver(taken if taken.ndim else taken.element(), out)
+
+
+def _along_axis(xp: Namespace, x: Term, indices: Any, axis: Any) -> indexing.Selection:
+    positions = _positions(xp, indices)
+    axis = xp.axis(axis, x.ndim)
+    if positions.ndim != x.ndim:
+        raise WouldRaise("ranks differ")
+    shape, (positions,) = align([positions], [1 if k == axis else n for k, n in enumerate(x.shape)])
+    index: list[Any] = [
+        AXES[k] if xp.same(n, shape[k], expect=True) else 0
+        for k, n in enumerate(x.shape)
+        if k != axis
+    ]
+    index.insert(axis, indexing.index_array(positions, x.shape[axis]))
+    return indexing.Selection(shape, index, range(x.ndim), [positions], checked=True)
+
+
+@expands("take_along_axis")
+def take_along_axis(xp: Namespace, arr: Any, indices: Any, axis: Any) -> Term:
+    x = xp.ndarray(arr)
+    selection = _along_axis(xp, x, indices, axis)
+    order = layout.iteration_order(selection.arrays, x.ndim)
+    return gather(x, selection.shape, selection.index, order, checked=True)
+
+
+@expands("put_along_axis")
+def put_along_axis(xp: Namespace, arr: Any, indices: Any, values: Any, axis: Any) -> None:
+    selection = _along_axis(xp, writable(arr), indices, axis)
+    indexing.scatter(arr, selection, assigned(xp, values, arr.dtype, selection.shape))
+
+
+@expands("flatnonzero")
+def flatnonzero(xp: Namespace, a: Any) -> Term:
+    return indexing.true_positions(views.flat(xp.strong(a).to(BOOL)))[0]
+
+
+@expands("nonzero", "ndarray.nonzero")
+def nonzero(xp: Namespace, a: Any) -> tuple[Term]:
+    if xp.ndim(a) != 1:
+        raise NoRule("the results are interleaved in one array")
+    return (flatnonzero(xp, a),)
+
+
+@expands("ix_")
+def open_mesh(xp: Namespace, *vectors: Any) -> tuple[Term, ...]:
+    parts = [xp.ndarray(x) for x in vectors]
+    if any(x.ndim != 1 or (x.size == 0) for x in parts):
+        raise NoRule("not vectors")
+    parts = [flatnonzero(xp, x) if x.dtype == BOOL else x for x in parts]
+    return tuple(
+        x.view([x.size if k == axis else 1 for k in range(len(parts))], [AXES[axis]])
+        for axis, x in enumerate(parts)
+    )
+
+
+@expands("flat.getitem")
+def flat_getitem(xp: Namespace, x: Term, key: Any) -> Term:
+    if type(key) is not slice:
+        key = xp.integer(key)
+    picked = views.flat(x)[key]
+    return picked.copy() if picked.is_array else picked
+
+
+@expands("flat.setitem")
+def flat_setitem(xp: Namespace, x: Term, key: Any, value: Any) -> None:
+    elements = xp.reshape(writable(x), -1) if layout.is_dense(x) else None
+    if elements is None or xp.ndim(value) > 1:
+        raise NoRule("not a run of elements")
+    key = key if type(key) is slice else xp.integer(key)
+    if xp.ndim(value):  # which NumPy would repeat or cut short
+        xp.assume(sizes.equal(xp.size(value), elements[key].size))
+    elements[key] = value

@@ -1,0 +1,256 @@
+"""Reductions and scans, and the methods of ufuncs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from framefuse.graph import ops, sizes
+from framefuse.graph.builder import NoRule, WouldRaise
+from framefuse.graph.ops import Op
+from framefuse.tracer.dialects.numpy import indexing, layout, ufuncs, views
+from framefuse.tracer.dialects.numpy.broadcasting import (
+    as_element,
+    choose,
+    deliver,
+    elementwise,
+    fit,
+    writable,
+)
+from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, expands
+from framefuse.tracer.dialects.numpy.terms import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INT64,
+    DType,
+    Namespace,
+    Shape,
+    Term,
+)
+
+ABSENT: Any = np._NoValue  # type: ignore[attr-defined]
+
+_COMMUTATIVE = (
+    *(np.add, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin),
+    *(np.logical_and, np.logical_or, np.logical_xor),
+    *(np.bitwise_and, np.bitwise_or, np.bitwise_xor),
+)
+_ON_BOOLEANS = {
+    np.add: np.logical_or,
+    np.maximum: np.logical_or,
+    np.multiply: np.logical_and,
+    np.minimum: np.logical_and,
+}
+
+
+def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: Any) -> Shape:
+    if keepdims is not ABSENT and keepdims:
+        return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    return tuple(n for axis, n in enumerate(shape) if axis not in axes)
+
+
+def reduction_axes(xp: Namespace, axis: Any, ndim: int) -> tuple[int, ...]:
+    if type(axis) in (list, range):
+        raise WouldRaise("axes must be a tuple")
+    return tuple(sorted(xp.axes(axis, ndim)))
+
+
+def _combiner(ufunc: np.ufunc, dtype: DType) -> Op:
+    if ufunc not in _COMMUTATIVE:
+        raise NoRule("the order of this reduction matters")
+    return ops.OPS[(_ON_BOOLEANS.get(ufunc, ufunc) if dtype == BOOL else ufunc).__name__]
+
+
+def _accumulator(xp: Namespace, ufunc: np.ufunc, x: Term, dtype: Any, out: Any) -> DType:
+    if dtype is None and out is not None and writable(out).dtype != x.dtype:
+        dtype = out.dtype if np.can_cast(x.dtype, out.dtype) else None
+    signature = (None if dtype is None else xp.dtype(dtype), None, None)
+    try:
+        loop = ufunc.resolve_dtypes(
+            (None, x.dtype, None), signature=signature, casting="unsafe", reduction=True
+        )
+    except TypeError as error:
+        raise NoRule(str(error)) from None
+    return xp.dtype(loop[0])
+
+
+def reduce(
+    ufunc: np.ufunc,
+    xp: Namespace,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = ABSENT,
+    where: Any = True,
+) -> Term:
+    x = xp.strong(array)
+    axes = reduction_axes(xp, axis, x.ndim)
+    dtype = _accumulator(xp, ufunc, x, dtype, out)
+    combine = _combiner(ufunc, dtype)
+    shape = reduced_shape(x.shape, axes, keepdims)
+    order = layout.iteration_order([x], x.ndim)
+    if len(shape) < x.ndim:
+        order = layout.without_axes(order, axes)
+    start = None if initial is ABSENT else as_element(xp.term(initial), dtype)
+    if start is not None and start.ndim:
+        raise NoRule("`initial` is not a scalar")
+
+    x = x.to(dtype)
+    if where is not True and where is not ABSENT:
+        if ufunc.identity is None and start is None:
+            raise WouldRaise("`where` needs an initial value")
+        neutral = start if ufunc.identity is None else np.array(ufunc.identity).astype(dtype)[()]
+        x = choose(xp, fit(ufuncs.mask_argument(xp, where), x.shape), x, neutral)
+    if ufunc.identity is None:
+        nonempty = sizes.less(0, sizes.product(x.shape[k] for k in axes))
+        (xp.require if start is None else xp.assume)(nonempty)
+    if dtype == FLOAT16 and ufunc in (np.add, np.multiply):
+        x = x.to(FLOAT32)  # as NumPy's inner loops do
+
+    if axes:
+        result = xp.new(
+            ops.REDUCE, x, dtype=x.dtype, shape=shape, order=order, combine=combine, axes=axes
+        )
+    else:
+        result = xp.new(ops.CAST, x, dtype=x.dtype, shape=shape, order=order)
+        if ufunc is np.add and x.dtype.kind in "fc":
+            result = result + 0  # the sum of -0.0 alone is 0.0
+    if start is not None:
+        result = elementwise(combine, x.dtype, start.to(x.dtype), result)
+    return deliver(result.to(dtype), out)
+
+
+def _with_dtype(ufunc: np.ufunc) -> Any:
+    def rule(
+        xp: Namespace,
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = ABSENT,
+        where: Any = True,
+    ) -> Term:
+        return reduce(ufunc, xp, a, axis, dtype, out, keepdims, initial, where)
+
+    return rule
+
+
+def _extremum(ufunc: np.ufunc) -> Any:
+    def rule(
+        xp: Namespace,
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = ABSENT,
+        where: Any = True,
+    ) -> Term:
+        return reduce(ufunc, xp, a, axis, None, out, keepdims, initial, where)
+
+    return rule
+
+
+def _quantifier(ufunc: np.ufunc) -> Any:
+    def rule(
+        xp: Namespace,
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        *,
+        where: Any = True,
+    ) -> Term:
+        return reduce(ufunc, xp, a, axis, BOOL, out, keepdims, where=where)
+
+    return rule
+
+
+expands("sum", "ndarray.sum")(_with_dtype(np.add))
+expands("prod", "ndarray.prod")(_with_dtype(np.multiply))
+expands("max", "amax", "ndarray.max")(_extremum(np.maximum))
+expands("min", "amin", "ndarray.min")(_extremum(np.minimum))
+expands("any", "ndarray.any")(_quantifier(np.logical_or))
+expands("all", "ndarray.all")(_quantifier(np.logical_and))
+
+
+def _arg_extremum(
+    combine: Op, xp: Namespace, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False
+) -> Term:
+    x = xp.ndarray(a)
+    if not x.ndim:
+        raise NoRule("no axes")
+    axes = tuple(range(x.ndim)) if axis is None else (xp.axis(axis, x.ndim),)
+    xp.require(sizes.less(0, sizes.product(x.shape[k] for k in axes)))
+    shape = reduced_shape(x.shape, axes, keepdims)
+    return deliver(
+        xp.new(ops.ARG_REDUCE, x, dtype=INT64, shape=shape, combine=combine, axes=axes), out
+    )
+
+
+expands("argmax", "ndarray.argmax")(functools.partial(_arg_extremum, ops.OPS["maximum"]))
+expands("argmin", "ndarray.argmin")(functools.partial(_arg_extremum, ops.OPS["minimum"]))
+
+
+def accumulate(
+    ufunc: np.ufunc, xp: Namespace, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
+) -> Term:
+    x = xp.ndarray(array)
+    axis = xp.axis(axis, x.ndim)
+    dtype = _accumulator(xp, ufunc, x, dtype, out)
+    order = layout.iteration_order([x], x.ndim)
+    options = {"combine": _combiner(ufunc, dtype), "axis": axis}
+    return deliver(
+        xp.new(ops.SCAN, x.to(dtype), dtype=dtype, shape=x.shape, order=order, **options), out
+    )
+
+
+def _cumulative(
+    ufunc: np.ufunc, xp: Namespace, a: Any, axis: Any = None, dtype: Any = None, out: Any = None
+) -> Term:
+    x = xp.strong(a)
+    if axis is None:
+        x, axis = views.flat(x), 0
+    return accumulate(ufunc, xp, x, axis, dtype, out)
+
+
+expands("cumsum", "ndarray.cumsum")(functools.partial(_cumulative, np.add))
+expands("cumprod", "ndarray.cumprod")(functools.partial(_cumulative, np.multiply))
+
+
+def outer(ufunc: np.ufunc, xp: Namespace, a: Any, b: Any, /, **options: Any) -> Any:
+    a, b = xp.strong(a), xp.strong(b)
+    left = a.spread(range(a.ndim), a.ndim + b.ndim) if a.ndim else a
+    return EXPANSIONS[ufunc.__name__](xp, left, b, **options)
+
+
+def at(ufunc: np.ufunc, xp: Namespace, a: Any, indices: Any, b: Any, /) -> None:
+    target, values = writable(a), xp.term(b)
+    if ufunc is np.subtract and target.dtype.kind in "if" and not values.is_constant:
+        ufunc, values = np.add, -xp.strong(values).to(xp.common_dtype(target, xp.strong(values)))
+    # NumPy takes a Python number at full precision here, and rounds each result to the target's.
+    exact = target.dtype.kind in "iu" and values.dtype.kind in "biu" and values.is_weak
+    small = values.is_constant and values.cls is int and abs(values.operand) < 2**11
+    if not (exact or small or np.can_cast(values.dtype, target.dtype)) or target.dtype == BOOL:
+        raise NoRule("the operation is done in a wider dtype")
+    selection = indexing.subscript(xp, target, indices)
+    if not selection.arrays or ufunc in (np.logical_and, np.logical_or, np.logical_xor):
+        raise NoRule("not a scatter")
+    ufuncs.resolve(xp, ufunc, [target, target])
+    values = fit(xp.strong(values).to(target.dtype), selection.shape)
+    indexing.scatter(target, selection, values, _combiner(ufunc, target.dtype))
+
+
+for _method in (reduce, accumulate, outer, at):
+    for _ufunc in {item for item in vars(np).values() if isinstance(item, np.ufunc)}:
+        if _ufunc.nin == 2 and _ufunc.signature is None:
+            lowered = _method is outer or _ufunc in _COMMUTATIVE
+            if lowered or (_method is at and _ufunc is np.subtract):
+                name = f"{_ufunc.__name__}.{_method.__name__}"
+                EXPANSIONS[name] = functools.partial(_method, _ufunc)  # type: ignore[arg-type]

@@ -15,6 +15,7 @@ import attrs
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan import overlap
+from framefuse.backends.plan.borders import split_borders
 from framefuse.backends.plan.fusion import Level, Loops
 from framefuse.backends.plan.indexing import Position, memory_order
 from framefuse.backends.plan.kernel import Statement, Term
@@ -40,8 +41,8 @@ class _Scratch:
 
 def assemble(
     root: Level, is_local: Callable[[Value], bool], memory: Memory, terms: Terms, target: Target
-) -> Node | None:
-    """The KERNEL node, if it does anything. `is_local`: nothing else uses this array or scalar."""
+) -> list[Node]:
+    """The KERNEL nodes: as a rule, one. `is_local`: nothing else uses this array or scalar."""
     written = dict.fromkeys(value for task in root.tasks for value, _ in task.writes)
     local = set(filter(is_local, written))
     results = [value for value in written if not is_array(value) and value not in local]
@@ -54,13 +55,15 @@ def assemble(
     if scratch:
         kernel = _Assembler(written, scratch, memory, terms).kernel(root, results, local)
     if not kernel.writes and not results:
-        return None
+        return []
     pairs = itertools.product(kernel.writes, kernel.arrays)
     if any(a is not b and memory.may_alias(a, b) for a, b in pairs):
         kernel = attrs.evolve(kernel, may_overlap=True)
-    operands = kernel.arrays + kernel.scalars
     location = root.tasks[-1].location
-    return Node(KERNEL, operands, {"kernel": kernel}, tuple(results), location=location)
+    return [
+        Node(KERNEL, k.arrays + k.scalars, {"kernel": k}, tuple(results), location=location)
+        for k in (split_borders(kernel, terms) if target.splits_borders else [kernel])
+    ]
 
 
 def _scratch(array: Value, root: Level, target: Target) -> _Scratch | None:

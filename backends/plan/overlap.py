@@ -22,7 +22,8 @@ def differ_at_each_point(a: Position, b: Position) -> bool:
 
 def pinned_axes(a: Position, b: Position) -> frozenset[AxisIndex]:
     """The loops whose index must be the same for both to touch one element."""
-    return frozenset(filter(None, (pinned_axis(x) for x, y in zip(a, b) if x == y)))
+    found = (pinned_axis(x) for x, y in zip(a, b) if x == y)
+    return frozenset(axis for axis in found if axis is not None)
 
 
 def pinned_axis(index: Size) -> AxisIndex | None:

@@ -101,8 +101,7 @@ class _Scheduler:
                 yield item
                 continue
             is_local = functools.partial(self._is_local, set(item.tasks), made_here)
-            if kernel := assemble(item, is_local, self._memory, self._terms, self._target):
-                yield kernel
+            yield from assemble(item, is_local, self._memory, self._terms, self._target)
 
     def _is_local(self, tasks: set[Task], made_here: set[Value], value: Value) -> bool:
         if not self._users[value] <= tasks:

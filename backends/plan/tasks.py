@@ -11,7 +11,7 @@ import attrs
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.indexing import Axes, AxisIndex, Position
 from framefuse.backends.plan.kernel import Term
-from framefuse.backends.plan.terms import Rewriter, Terms, sizes_in
+from framefuse.backends.plan.terms import Rewriter, Terms, applications, sizes_in
 from framefuse.graph import sizes
 from framefuse.graph.ir import Location, Value
 from framefuse.graph.ops import Op
@@ -111,7 +111,7 @@ class Reshaper:
 
     def _split(self, task: Task) -> Task | None:
         """Make two loops of one whose index is divided by a factor of its extent."""
-        for atom in _applications(task.sizes):
+        for atom in applications(task.sizes):
             axis, factor = atom.left, atom.right
             if atom.function not in ("//", "%") or not isinstance(axis, AxisIndex):
                 continue
@@ -165,14 +165,6 @@ class Reshaper:
             inner=frozenset(loop for axis in task.inner for loop in new[axis]),
             outputs=tuple(output.rewritten(each) for each in rewriters for output in task.outputs),
         )
-
-
-def _applications(expressions: Iterable[Size]) -> Iterable[sizes.Apply]:
-    for size in expressions:
-        for atom in sizes.atoms(size):
-            if isinstance(atom, sizes.Apply):
-                yield from _applications((atom.left, atom.right))
-                yield atom
 
 
 def _is_flat(task: Task) -> bool:

@@ -96,7 +96,7 @@ class Rewriter:
 
     def __init__(self, terms: Terms, values: Mapping[Symbol, Size] | None = None) -> None:
         self.terms = terms
-        self._values = dict(values or {})
+        self.values = dict(values or {})
         self._done: dict[Term, Term] = {}
 
     def __call__(self, root: Term) -> Term:
@@ -112,7 +112,7 @@ class Rewriter:
         return self._done[root]
 
     def size(self, size: Size) -> Size:
-        values = self._values
+        values = self.values
         for symbol in sizes.symbols(size):
             if isinstance(symbol, ir.Indirect) and self(symbol.term) is not symbol.term:
                 moved = self.terms.as_size(self(symbol.term), symbol.lower, symbol.upper)
@@ -151,3 +151,11 @@ def sizes_in(terms: Iterable[Term]) -> Iterable[Size]:
             yield term.size
         elif isinstance(term, ir.Holds):
             yield term.condition.size
+
+
+def applications(expressions: Iterable[Size]) -> Iterable[sizes.Apply]:
+    for size in expressions:
+        for atom in sizes.atoms(size):
+            if isinstance(atom, sizes.Apply):
+                yield from applications((atom.left, atom.right))
+                yield atom

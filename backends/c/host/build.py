@@ -1,0 +1,52 @@
+"""From a traced graph to a loaded native function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from framefuse.backends.c import kernels
+from framefuse.backends.c.host import nodes
+from framefuse.backends.c.host.interchange import interchange_loops
+from framefuse.backends.c.host.program import ENTRY, Program
+from framefuse.backends.plan.planner import plan
+from framefuse.backends.plan.target import Target
+from framefuse.graph import ops
+from framefuse.graph.ir import Graph, Node, Value
+from framefuse.runtime import _engine, cpu, logs
+from framefuse.runtime.config import config
+from framefuse.runtime.toolchain import build_library
+
+# Sums may be reordered and products fused, but NaN and infinity keep their meaning.
+_FASTMATH = ("-fassociative-math", "-freciprocal-math", "-fno-signed-zeros", "-ffp-contract=fast")
+
+config.watch("num_threads", lambda _: _engine.set_thread_count(cpu.thread_count()))
+
+
+def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, ...]]:
+    planned = plan(graph, Target(supports=_supports))
+    interchange_loops(planned)
+    program = Program(planned)
+    nodes.write_entry(program)
+    source = program.source()
+    logs.log("output_code", "%s:\n%s", graph.name, source)
+    library = build_library(source, (*kernels.FLAGS, *(_FASTMATH if fastmath else ())))
+    return program.sites.function(library.address(ENTRY), program.cell_count, graph, library)
+
+
+def _supports(primitive: Node) -> bool:
+    if primitive.op is ops.MATMUL:
+        return _engine.has_matmul(primitive.result.type.dtype.num)
+    if primitive.op.kind is ops.Kind.ELEMENTWISE:
+        dtypes = [_dtype(operand) for operand in primitive.args]
+        return kernels.supports(primitive.op, dtypes, primitive.result.type.dtype)
+    if (combine := primitive.kwargs.get("combine")) is not None:
+        dtype = _dtype(primitive.args[0])
+        return kernels.supports(combine, [dtype, dtype], dtype)
+    return True
+
+
+def _dtype(operand: Any) -> np.dtype[Any]:
+    return operand.type.dtype if isinstance(operand, Value) else np.dtype(type(operand))

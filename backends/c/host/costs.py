@@ -1,0 +1,78 @@
+"""How much work nodes do, in simple operations. It decides when to poll and to use threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from framefuse.backends.plan import kernel as kernel_ir
+from framefuse.backends.plan import ops as plan_ops
+from framefuse.graph import ops, python_ops, sizes
+from framefuse.graph.intervals import interval
+from framefuse.graph.ir import Node, Region, Value
+from framefuse.graph.sizes import Size
+
+FUEL = 1 << 16  # as in the engine: the work between two polls
+_LIBM_COST = 20
+_USUAL_PASSES = 16  # of a loop whose trip count is not known in advance
+
+
+def trips(loop: Node) -> Size | None:
+    count = loop.args[0]
+    return count.size if isinstance(count, Value) else count
+
+
+def array_work(node: Node) -> Size:
+    """Of a kernel or a matrix product."""
+    if node.op is ops.MATMUL:
+        return sizes.product(getattr(node.result.type, "shape", ())) * node.args[0].type.shape[-1]
+    kernel = node.kwargs["kernel"]
+    return _points(kernel) * (1 + len(kernel.terms) // 4)  # vectors make terms cheap
+
+
+def _points(loop: kernel_ir.Kernel | kernel_ir.Loop) -> Size:
+    inner = sum(_points(each) for each in loop.body if isinstance(each, kernel_ir.Loop))
+    return sizes.product(axis.extent for axis in loop.axes) * (inner + 1)
+
+
+def fixed_cost(node: Node) -> int | None:
+    """A small bound on a node's work, or None if it has to count its work as it runs."""
+    if node.op in (plan_ops.KERNEL, ops.MATMUL):
+        bound = interval(array_work(node)).high
+    elif node.op is ops.LOOP:
+        count = trips(node)
+        bound = FUEL + 1 if count is None else max(interval(count).high, 0) * pass_cost(node.region)
+    else:
+        return _own_cost(node) if node.region is None else pass_cost(node.region)
+    return int(bound) if bound <= FUEL else None
+
+
+def pass_cost(region: Region | None) -> int:
+    """The work of a region, less what its nodes count themselves."""
+    assert region is not None
+    return sum(fixed_cost(node) or 1 for node in region.nodes)
+
+
+def _own_cost(node: Node) -> int:
+    return _LIBM_COST if node.op is python_ops.LIBM else 1
+
+
+def likely_work(node: Node, is_known: Callable[[sizes.Symbol], bool]) -> Size:
+    """An estimate of all the work, over the symbols that are known beforehand."""
+
+    def guess(size: Size) -> Size:
+        unknown = [symbol for symbol in sizes.symbols(size) if not is_known(symbol)]
+        if any(symbol.upper is None for symbol in unknown):
+            return _USUAL_PASSES
+        if not unknown:
+            return size
+        return guess(sizes.substitute(size, {s: s.upper // 2 + 1 for s in unknown}))  # type: ignore[operator]
+
+    if node.op in (plan_ops.KERNEL, ops.MATMUL):
+        return guess(array_work(node))
+    if node.region is None:
+        return _own_cost(node)
+    inside = sum(likely_work(inner, is_known) for inner in node.region.nodes)
+    if node.op is not ops.LOOP:
+        return inside
+    count = trips(node)
+    return inside * (_USUAL_PASSES if count is None else guess(count))

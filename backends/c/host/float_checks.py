@@ -1,0 +1,67 @@
+"""Which operations on NumPy's float scalars are tested for errors that NumPy warns about.
+
+The processor's flags cannot tell these from Python's floats, which never warn, so a result that
+is not finite is compared with its operands instead. A sum or product stays non-finite once it is,
+so a whole expression of them needs one test, at its end.
+"""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from framefuse.graph import ops
+from framefuse.graph.ir import Graph, Node, Region, Value
+
+_MOST_OPERANDS = 8  # of one test; each stays in a register until then
+_PROPAGATING = frozenset(["add", "subtract", "multiply", "square"])
+_QUIET = frozenset(
+    """
+    negative positive absolute fabs sign conjugate minimum maximum fmin fmax clip copysign where
+    heaviside floor ceil trunc rint real imag make_complex cbrt arctan arctan2 tanh erf erfc
+    """.split()
+)
+
+
+@attrs.frozen
+class FloatCheck:
+    """The operands that a result was computed from, and whether that was in several steps."""
+
+    operands: tuple[object, ...]
+    is_compound: bool = False
+
+
+def find_float_checks(graph: Graph) -> dict[Node, FloatCheck]:
+    checks: dict[Node, FloatCheck] = {}
+    for region in (graph.body, *(node.region for node in graph.nodes if node.region)):
+        _check_region(region, checks)
+    return checks
+
+
+def _check_region(region: Region, checks: dict[Node, FloatCheck]) -> None:
+    untested: dict[Value, Node] = {}  # sums and products since the last branch or call
+    for node in region.nodes:
+        if node.region is not None or node.op is ops.CALL:
+            untested.clear()
+        if not _may_signal(node):
+            continue
+        checks[node] = FloatCheck(node.args)
+        if node.op.name in _PROPAGATING:
+            for value in node.operands():
+                if (earlier := untested.get(value)) is not None:
+                    others = [operand for operand in checks[node].operands if operand is not value]
+                    merged = tuple(dict.fromkeys((*checks[earlier].operands, *others)))
+                    if len(merged) <= _MOST_OPERANDS:
+                        checks[node] = FloatCheck(merged, is_compound=True)
+                        del checks[untested.pop(value)]
+            untested[node.result] = node
+
+
+def _may_signal(node: Node) -> bool:
+    if node.op.kind is not ops.Kind.ELEMENTWISE or node.result.type.is_python:
+        return False
+    dtype = node.result.type.dtype
+    if node.op is ops.CAST:
+        source = node.args[0].type.dtype if isinstance(node.args[0], Value) else dtype
+        return source.kind in "fc" and dtype.kind != "b" and not np.can_cast(source, dtype)
+    return dtype.kind in "fc" and node.op.name not in _QUIET

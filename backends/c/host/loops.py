@@ -1,0 +1,154 @@
+"""A loop: its carried values, and its passes on the pool if they are independent."""
+
+from __future__ import annotations
+
+import attrs
+
+from framefuse.backends.c.host import control, costs, dependence, passes
+from framefuse.backends.c.host.assumptions import Assumptions, strongest
+from framefuse.backends.c.host.writer import INDEX, Mode, Writer, declaration
+from framefuse.backends.plan import ops as plan_ops
+from framefuse.graph import sizes
+from framefuse.graph.ir import Node, Value
+from framefuse.graph.sizes import Size
+from framefuse.graph.types import contiguous_strides
+
+_LEAST_SHARED_WORK = 100_000  # some 20 microseconds
+_LEAST_PASSES_OVER_KERNELS = 16  # with fewer, it is the kernels that use the threads
+_CHUNKS_PER_THREAD = 16
+_COPY_COST = 4  # work that saving one element must be repaid by
+
+
+@attrs.frozen
+class _Sharing:
+    """How a loop can run on the pool.
+
+    saved: if a check may fail, the arrays that the loop writes. They are copied beforehand, and put
+    back for a run in order, which stops at the right pass.
+    """
+
+    assumed: Assumptions
+    independence: dependence.Independence
+    saved: tuple[Value, ...] | None
+    surplus: Size  # the work beyond what pays for threads
+
+
+def write_loop(out: Writer, loop: Node) -> None:
+    assert loop.region is not None
+    lifetimes = out.program.lifetimes
+    sharing = _plan_sharing(out, loop)
+    if sharing is not None:
+        _write_shared(out, loop, sharing)
+        return
+    results = control.declare(out, loop.results)
+    with out.block():
+        carried = control.declare(out, loop.region.params[1:])
+        dying = lifetimes.before[loop] - lifetimes.at_label[loop.label]
+        control.transfer(out, loop.args[1:], carried, dying)
+        out.scope.update(carried.variables)
+        out.define(loop.region.params[0], "0")
+        passes.write_passes(
+            out, loop, carried, "" if loop.args[0] is None else out.scalar(loop.args[0])
+        )
+        if loop.results:
+            control.transfer(
+                out, carried.values, results, frozenset(lifetimes.held).intersection(carried.values)
+            )
+    out.scope.update(results.variables)
+
+
+def _plan_sharing(out: Writer, loop: Node) -> _Sharing | None:
+    assert loop.region is not None
+    if not out.mode.may_share or not dependence.is_self_contained(loop):
+        return None
+    nodes, work = list(loop.region.walk()), costs.likely_work(loop, out.knows)
+    has_kernels = any(node.op is plan_ops.KERNEL for node in nodes)
+    enough_passes = _LEAST_PASSES_OVER_KERNELS if has_kernels else 2
+    if sizes.estimate(costs.trips(loop)) < enough_passes or not _may_reach(
+        out, work - _LEAST_SHARED_WORK
+    ):  # type: ignore[arg-type]
+        return None
+    assumed = Assumptions(loop, out.knows, by_pass=False)
+    views, may_alias = out.program.lifetimes.views, out.program.aliases.may_alias
+    independence = dependence.prove_independent(loop, views, may_alias, out.knows, assumed.simplify)
+    if independence is None:
+        return None
+    may_fail = any(node.on_error is not None and node not in assumed.settled for node in nodes)
+    saved = independence.written if may_fail else None
+    surplus = work - _LEAST_SHARED_WORK - _COPY_COST * sum(array.type.size for array in saved or ())
+    if not all(map(_is_dense, saved or ())) or not _may_reach(out, surplus):
+        return None
+    return _Sharing(assumed, independence, saved, surplus)
+
+
+def _may_reach(out: Writer, surplus: Size) -> bool:
+    """A size that has changed may well grow, but a short inner loop must not pay for the chance."""
+    if out.mode.in_loop:
+        return sizes.estimate(surplus) >= 0
+    return not sizes.nonnegative(-1 - surplus)
+
+
+def _is_dense(array: Value) -> bool:
+    shape, strides = array.type.shape, array.type.strides
+    order = sorted(range(len(shape)), key=lambda axis: -sizes.estimate(strides[axis]))
+    return all(
+        n == 1 or a == b for n, a, b in zip(shape, strides, contiguous_strides(shape, order))
+    )
+
+
+def _write_shared(out: Writer, loop: Node, sharing: _Sharing) -> None:
+    conditions = strongest([*sharing.assumed.conditions, *sharing.independence.conditions])
+    tests = [*map(out.condition, conditions), *passes.apart(out, sharing.independence)]
+    is_worthwhile = f"{out.size(sharing.surplus)} >= 0"
+    if sharing.saved is not None:
+        tests.append(is_worthwhile)
+    done = out.local("done", "int", "0").name
+    with out.block(f"if ({' && '.join(tests) or 1})"):
+        task, captured = _define_task(out, loop, sharing.assumed)
+        count = out.scalar(loop.args[0])
+        most = f"ff_size_min({count}, {_CHUNKS_PER_THREAD} * ff_thread_count())"
+        chunks = out.local("chunks", INDEX, f"{is_worthwhile} ? {most} : 1").name
+        out.line(f"struct {task} shared = {{{', '.join([count, chunks, *captured])}}};")
+        spans = [
+            f"{out.name(a)}, {out.size(a.type.size * a.type.dtype.itemsize)}"
+            for a in sharing.saved or ()
+        ]
+        copies = [out.local("copy", "void *", f"ff_save({span})").name for span in spans]
+        run = f"ff_engine->parallel_framed(frame, {task}, &shared, {chunks})"
+        outcome = out.local(
+            "outcome", "int", f"{' && '.join(copies) or 1} ? {run} : FF_FAILED"
+        ).name
+        out.line(f"{done} = !({outcome} & FF_FAILED);")
+        for copy, span in zip(copies, spans):
+            out.line(f"ff_restore({span}, {copy}, !{done});")
+        out.line(f"if (FF_RARELY({outcome} & (FF_STOPPED | FF_NO_MEMORY))) return {outcome};")
+        out.line(f"if ({done}) status |= {outcome};")
+    if tests:
+        is_rare = sharing.saved is None or isinstance(sharing.surplus, int)
+        with out.block(f"if ({'FF_RARELY' * is_rare}(!{done}))", may_share=False, plain=is_rare):
+            write_loop(out, loop)
+    out.spend(f"{out.size(sharing.surplus + _LEAST_SHARED_WORK)}")
+
+
+def _define_task(out: Writer, loop: Node, assumed: Assumptions) -> tuple[str, list[str]]:
+    """Its name, and the variables that it needs."""
+    assert loop.region is not None
+    name, task = out.program.fresh("task"), Writer(out.program, out.write_node, parent=out)
+    task.mode = Mode(assumed=assumed, in_task=True, may_share=False)
+    task.define(loop.region.params[0], "ff_share(shared->passes, shared->chunks, chunk)")
+    end = task.local("end", INDEX, "ff_share(shared->passes, shared->chunks, chunk + 1)")
+    passes.write_passes(task, loop, control.declare(task, ()), end.name)
+    members = "".join(f" {declaration(variable)};" for variable in task.captured)
+    lines = [
+        f"struct {name} {{ {INDEX} passes, chunks;{members} }};",
+        f"static int {name}(ff_frame *frame, void *arguments, {INDEX} chunk) {{",
+        f"  const struct {name} *shared = arguments;",
+        *(f"  {declaration(variable)} = shared->{variable.name};" for variable in task.captured),
+        "  int status = 0;",
+        "  int64_t fuel = FF_FUEL;",
+        *task.lines,
+        "  return status;",
+        "}",
+    ]
+    out.program.definitions.append("\n".join([*lines, ""]))
+    return name, [variable.name for variable in task.captured]

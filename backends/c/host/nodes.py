@@ -1,0 +1,56 @@
+"""The table of how each op of a planned graph is written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from framefuse.backends.c.host import arrays, boundary, control, loops, scalars
+from framefuse.backends.c.host.program import ENTRY, Program
+from framefuse.backends.c.host.writer import Writer
+from framefuse.backends.plan import ops as plan_ops
+from framefuse.graph import ops, python_ops
+from framefuse.graph.ir import Node
+
+_WRITERS: dict[ops.Op | ops.Kind, Callable[[Writer, Node], None]] = {
+    ops.BLOCK: control.write_block,
+    ops.IF: control.write_if,
+    ops.JUMP: control.write_jump,
+    ops.LOOP: loops.write_loop,
+    ops.EXIT: boundary.write_exit,
+    ops.CALL: boundary.write_call,
+    ops.EMPTY: arrays.write_empty,
+    ops.MATMUL: arrays.write_matmul,
+    ops.Kind.VIEW: arrays.write_view,
+    plan_ops.KERNEL: arrays.write_kernel,
+    ops.Kind.ELEMENTWISE: scalars.write_elementwise,
+    ops.LOAD: scalars.write_load,
+    ops.STORE: scalars.write_store,
+    ops.SIZE: scalars.write_size,
+    ops.CHECK: scalars.write_check,
+    python_ops.LIBM: scalars.write_libm,
+    **dict.fromkeys(scalars.CHECKED, scalars.write_checked),
+    **dict.fromkeys(scalars.TOTAL, scalars.write_total),
+}
+
+
+def write_node(out: Writer, node: Node) -> None:
+    (_WRITERS.get(node.op) or _WRITERS[node.op.kind])(out, node)
+    if not node.ends_region:
+        lifetimes = out.program.lifetimes
+        alive = lifetimes.before[node] if node.label is None else lifetimes.at_label[node.label]
+        results = (value for value in node.results if value in lifetimes.held)
+        out.release(alive.union(results) - lifetimes.after[node])
+
+
+def write_entry(program: Program) -> None:
+    out = Writer(program, write_node)
+    out.line("ff_engine = engine;")
+    out.line("int status = 0;")
+    out.line("int64_t fuel = FF_FUEL;")
+    out.line("ff_clear_float_errors();")
+    boundary.unpack(out, program.graph.inputs, "inputs")
+    out.region(program.graph.body, frozenset())
+    header = (
+        f"int {ENTRY}(const ff_engine_table *engine, ff_frame *frame, const ff_word *inputs) {{"
+    )
+    program.definitions.append("\n".join([header, *out.lines, "}", ""]))

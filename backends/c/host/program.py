@@ -1,0 +1,70 @@
+"""One translation unit, and what is known of the planned graph that it is written from."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from pathlib import Path
+
+from framefuse import runtime
+from framefuse.backends.c import kernels
+from framefuse.backends.c.host.float_checks import find_float_checks
+from framefuse.backends.c.host.lifetimes import Lifetimes
+from framefuse.backends.c.host.sites import Sites
+from framefuse.backends.plan.kernel import Kernel
+from framefuse.graph.aliases import Aliases
+from framefuse.graph.ir import Graph, Node, Value
+
+ENTRY = "framefuse_entry"
+
+
+class Program:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.lifetimes = Lifetimes(graph)
+        self.float_checks = find_float_checks(graph)
+        self.sites = Sites(graph.inputs)
+        self.definitions: list[str] = []
+        self._kernels: dict[tuple[Kernel, bool], tuple[str, kernels.KernelCode]] = {}
+        self._serials: dict[str, itertools.count[int]] = defaultdict(itertools.count)
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._serials[prefix])}"
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self.graph)
+
+    @functools.cached_property
+    def users(self) -> dict[Value, list[Node]]:
+        """The nodes that read each value, checkpoints included."""
+        users = defaultdict(list)
+        for node in self.graph.body.walk():
+            for user in filter(None, (node, node.on_error)):
+                for value in user.operands():
+                    users[value].append(user)
+        return users
+
+    @property
+    def cell_count(self) -> int:
+        """The most cells in use at once. A view's cell keeps one more alive, that of its base."""
+        return len(self.graph.inputs) + 2 * (len(self.lifetimes.held) + self.sites.most_operands)
+
+    def kernel(self, kernel: Kernel, *, serial: bool) -> tuple[str, kernels.KernelCode]:
+        """The name and code of a kernel, which is defined on first use."""
+        if (kernel, serial) not in self._kernels:
+            name = self.fresh("kernel")
+            code = kernels.render_kernel(kernel, name, serial=serial)
+            self._kernels[kernel, serial] = name, code
+            self.definitions.append(code.source)
+        return self._kernels[kernel, serial]
+
+    def source(self) -> str:
+        body = "\n".join(self.definitions)
+        return "\n".join([_abi(), kernels.prelude(body), body])
+
+
+@functools.cache
+def _abi() -> str:
+    return Path(runtime.__file__).with_name("engine").joinpath("abi.h").read_text(encoding="utf-8")

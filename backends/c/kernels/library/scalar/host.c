@@ -1,0 +1,112 @@
+/* What the host function needs: cells, polling, Python's numbers, and float errors of scalars. */
+
+FF_INLINE ff_cell *ff_retain(ff_cell *cell) {
+  if (cell) cell->references++;
+  return cell;
+}
+
+FF_INLINE void ff_release(ff_frame *frame, ff_cell *cell) {
+  if (cell && --cell->references == 0) ff_engine->destroy(frame, cell);
+}
+
+FF_INLINE int ff_refuel(ff_frame *frame, int64_t *fuel) {
+  *fuel = FF_FUEL;
+  return ff_engine->poll(frame);
+}
+
+/* These four store a result, and return whether they failed. */
+FF_INLINE _Bool ff_python_left_shift(int64_t a, int64_t count, int64_t *result) {
+  *result = (int64_t)((uint64_t)a << (count & 63));
+  return (uint64_t)count > 63 ? count < 0 || a : *result >> count != a;
+}
+
+FF_INLINE _Bool ff_python_power(int64_t base, int64_t exponent, int64_t *result) {
+  _Bool failed = exponent < 0;
+  for (*result = 1; exponent > 0; exponent >>= 1) {
+    if (exponent & 1) failed |= __builtin_mul_overflow(*result, base, result);
+    if (exponent > 1) failed |= __builtin_mul_overflow(base, base, &base);
+  }
+  return failed;
+}
+
+FF_INLINE _Bool ff_python_floor_divide(int64_t a, int64_t b, int64_t *result) {
+  *result = ff_size_quotient(a, b);
+  return a == INT64_MIN && b == -1;
+}
+
+FF_INLINE _Bool ff_python_truncate(double x, int64_t *result) {
+  _Bool fits = __builtin_isless(__builtin_fabs(x), 0x1p63);
+  *result = fits ? (int64_t)x : 0;
+  return !fits;
+}
+
+FF_INLINE _Bool ff_python_exact_float(int64_t n, double *result) {
+  *result = (double)n;
+  return (uint64_t)n + (UINT64_C(1) << 53) > UINT64_C(1) << 54;
+}
+
+/* Rounding keeps order, so only a tie needs a closer look, and then x is a whole number. */
+FF_INLINE double ff_python_exact_difference(int64_t n, double x) {
+  if ((double)n != x) return (double)n - x;
+  return x == 0x1p63 ? -1 : (double)(n - (int64_t)x);
+}
+
+FF_INLINE ff_c128 ff_python_complex_divide(ff_c128 a, ff_c128 b) {
+  if (__builtin_isgreaterequal(__builtin_fabs(b.re), __builtin_fabs(b.im))) {
+    double ratio = b.im / b.re, scale = b.re + b.im * ratio;
+    return (ff_c128){(a.re + a.im * ratio) / scale, (a.im - a.re * ratio) / scale};
+  }
+  double ratio = b.re / b.im, scale = b.re * ratio + b.im;
+  return (ff_c128){(a.re * ratio + a.im) / scale, (a.im * ratio - a.re) / scale};
+}
+
+/* A number that compares with `limit` as hypot(x, y) does. The squares decide unless it is close. */
+FF_INLINE double ff_hypot_beside(double x, double y, double limit) {
+  if (limit > 1e-100 && limit < 1e100) {
+    double square = x * x + y * y;
+    if (square < limit * limit * (1 - 0x1p-48)) return 0;
+    if (square > limit * limit * (1 + 0x1p-48) && square < 1e300) return 1e100;
+  }
+  return __builtin_hypot(x, y);
+}
+
+// for f32 f64
+
+/* 0 if finite, 1 if infinite and 3 for a NaN, so that `|` gives the worst of several. */
+FF_INLINE int ff_rank_T(T x) { return (x - x != 0) | (x != x) << 1; }
+
+FF_INLINE _Bool ff_overflowed_T(T x) { return x - x != 0; }
+
+// for f16
+
+FF_INLINE int ff_rank_T(T x) { return ((x & 0x7fff) >= 0x7c00) | ((x & 0x7fff) > 0x7c00) << 1; }
+
+FF_INLINE _Bool ff_overflowed_T(T x) { return (x & 0x7fff) >= 0x7c00; }
+
+// for c64 c128
+
+FF_INLINE int ff_rank_T(T z) { return ff_rank_R(z.re) | ff_rank_R(z.im); }
+
+FF_INLINE _Bool ff_overflowed_T(T z) { return __builtin_isunordered(z.re - z.re, z.im - z.im); }
+
+/* From the ranks of a result and of its operands. Several steps on finite numbers can reach a NaN
+ * only through an infinity. */
+FF_INLINE int ff_scalar_errors(int result, int operands, int infinity, _Bool is_compound) {
+  _Bool was_infinite = is_compound ? result != 0 : result == 1;
+  return (result == 3 && operands != 3 ? FF_INVALID : 0) | (was_infinite && !operands ? infinity : 0);
+}
+
+/* The first of `count` passes that belongs to a chunk. */
+FF_INLINE int64_t ff_share(int64_t count, int64_t chunks, int64_t chunk) {
+  return count / chunks * chunk + ff_size_min(count % chunks, chunk);
+}
+
+FF_INLINE void *ff_save(const void *data, int64_t bytes) {
+  void *copy = ff_malloc(bytes);
+  return copy ? __builtin_memcpy(copy, data, bytes) : 0;
+}
+
+FF_INLINE void ff_restore(void *data, int64_t bytes, void *copy, _Bool is_needed) {
+  if (copy && is_needed) __builtin_memcpy(data, copy, bytes);
+  ff_free(copy);
+}

@@ -1,0 +1,29 @@
+from collections.abc import Callable
+from typing import Any
+
+KIND_CONSTANT: int
+KIND_OBJECT: int
+KIND_BOOL: int
+KIND_INT: int
+KIND_FLOAT: int
+KIND_COMPLEX: int
+KIND_SCALAR: int
+KIND_ARRAY: int
+
+class Function:
+    def __init__(
+        self,
+        address: int,
+        formats: tuple[tuple[int, Any, int, bool], ...],
+        inputs: tuple[int, ...],
+        sites: tuple[tuple[Any, tuple[int, ...], tuple[int, ...]], ...],
+        cell_count: int,
+        replay: Callable[..., tuple[Any, ...]],
+        owner: object,
+        /,
+    ) -> None: ...
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...
+
+def set_thread_count(count: int, /) -> None: ...
+def trim() -> int: ...
+def has_matmul(type_number: int, /) -> bool: ...

@@ -1,0 +1,174 @@
+/* A compiled graph as a Python callable. */
+#include "engine.h"
+
+static const ff_engine_table ENGINE = {
+    .allocate = cell_allocate,
+    .view = cell_view,
+    .borrow = cell_borrow,
+    .destroy = cell_destroy,
+    .call = callback_call,
+    .leave = callback_leave,
+    .reject = callback_reject,
+    .poll = callback_poll,
+    .matmul = matmul,
+    .parallel = pool_run,
+    .parallel_framed = run_framed,
+    .thread_count = pool_thread_count,
+    .malloc = block_allocate,
+    .free = block_free,
+};
+
+static const char *const RESUME_FUNCTIONS[] = {
+    [CHECK_FAILED] = "resume",
+    [CALL_RAISED] = "resume_raising",
+    [CALL_SURPRISED] = "resume_after",
+};
+
+/* Steals `values`. */
+static PyObject *hand_over(PyObject *checkpoint, Outcome outcome, PyObject *values)
+{
+    PyObject *resume = PyObject_GetAttrString(checkpoint, RESUME_FUNCTIONS[outcome]);
+    PyObject *result = resume ? PyObject_Call(resume, values, NULL) : NULL;
+    Py_XDECREF(resume);
+    Py_DECREF(values);
+    return result;
+}
+
+static PyObject *function_call(PyObject *callable, PyObject *const *arguments, size_t flagged_count,
+                               PyObject *keywords)
+{
+    const Function *self = (Function *)callable;
+    Py_ssize_t count = PyVectorcall_NARGS(flagged_count), unboxed = 0;
+    if (count != self->inputs.count || (keywords && PyTuple_GET_SIZE(keywords)))
+        return PyErr_Format(PyExc_TypeError, "the graph takes %zd positional inputs",
+                            self->inputs.count);
+    int64_t room[512];
+    ff_frame frame;
+    if (!frame_open(&frame, self, room, sizeof room))
+        return PyErr_NoMemory();
+    ff_word inputs[count + 1];
+    while (unboxed < count &&
+           unbox(&frame, self->inputs.items[unboxed], arguments[unboxed], &inputs[unboxed]))
+        unboxed++;
+    if (unboxed == count)
+        self->entry(&ENGINE, &frame, inputs);
+    hold_gil(&frame);
+    frame_close(&frame, room);
+    Py_XDECREF(frame.pending);
+
+    if (frame.values) {
+        PyObject *target = frame.exit->target;
+        return target == Py_None ? frame.values : hand_over(target, frame.outcome, frame.values);
+    }
+    if (PyErr_Occurred())
+        return NULL;
+    if (unboxed < count) /* an int beyond 64 bits, say */
+        return PyObject_Vectorcall(self->replay, arguments, count, NULL);
+    return PyErr_NoMemory();
+}
+
+static void *new_table(PyObject *tuple, size_t item_size)
+{
+    void *table = PyMem_Calloc(PyTuple_GET_SIZE(tuple) + 1, item_size);
+    return table ? table : PyErr_NoMemory();
+}
+
+static bool parse_formats(Function *self, PyObject *formats)
+{
+    int most_axes = 0;
+    if (!(self->formats = new_table(formats, sizeof(Format))))
+        return false;
+    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(formats); index++) {
+        Format *format = &self->formats[index];
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(formats, index), "iOip", &format->kind,
+                              &format->detail, &format->ndim, &format->writeable))
+            return false;
+        most_axes = Py_MAX(most_axes, format->ndim);
+    }
+    self->cell_size = sizeof(ff_cell) + 2 * most_axes * sizeof(int64_t);
+    return true;
+}
+
+static bool parse_indices(const Function *self, PyObject *indices, Formats *parsed)
+{
+    if (!(parsed->items = new_table(indices, sizeof(Format *))))
+        return false;
+    for (; parsed->count < PyTuple_GET_SIZE(indices); parsed->count++) {
+        Py_ssize_t index = PyLong_AsSsize_t(PyTuple_GET_ITEM(indices, parsed->count));
+        if (index == -1 && PyErr_Occurred())
+            return false;
+        parsed->items[parsed->count] = &self->formats[index];
+    }
+    return true;
+}
+
+static bool parse_sites(Function *self, PyObject *sites)
+{
+    if (!(self->sites = new_table(sites, sizeof(Site))))
+        return false;
+    self->site_count = PyTuple_GET_SIZE(sites);
+    for (Py_ssize_t index = 0; index < self->site_count; index++) {
+        Site *site = &self->sites[index];
+        PyObject *operands, *results;
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(sites, index), "OO!O!", &site->target, &PyTuple_Type,
+                              &operands, &PyTuple_Type, &results) ||
+            !parse_indices(self, operands, &site->operands) ||
+            !parse_indices(self, results, &site->results))
+            return false;
+    }
+    return true;
+}
+
+static PyObject *function_new(PyTypeObject *type, PyObject *description, PyObject *keywords)
+{
+    Function *self = (Function *)type->tp_alloc(type, 0);
+    if (!self)
+        return NULL;
+    self->vectorcall = function_call;
+    self->description = Py_NewRef(description);
+    unsigned long long address;
+    PyObject *formats, *inputs, *sites, *owner;
+    if (!PyArg_ParseTuple(description, "KO!O!O!nOO", &address, &PyTuple_Type, &formats,
+                          &PyTuple_Type, &inputs, &PyTuple_Type, &sites, &self->cell_count,
+                          &self->replay, &owner) ||
+        !parse_formats(self, formats) || !parse_indices(self, inputs, &self->inputs) ||
+        !parse_sites(self, sites)) {
+        Py_DECREF(self);
+        return NULL;
+    }
+    self->entry = (ff_entry)(uintptr_t)address;
+    return (PyObject *)self;
+}
+
+static int function_traverse(Function *self, visitproc visit, void *arg)
+{
+    Py_VISIT(self->description);
+    return 0;
+}
+
+static void function_dealloc(Function *self)
+{
+    PyObject_GC_UnTrack(self);
+    for (Py_ssize_t index = 0; index < self->site_count; index++) {
+        PyMem_Free(self->sites[index].operands.items);
+        PyMem_Free(self->sites[index].results.items);
+    }
+    PyMem_Free(self->sites);
+    PyMem_Free(self->inputs.items);
+    PyMem_Free(self->formats);
+    Py_XDECREF(self->description);
+    Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject FunctionType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "framefuse.runtime._engine.Function",
+    .tp_doc = "Function(address, formats, inputs, sites, cell_count, replay, owner)",
+    .tp_basicsize = sizeof(Function),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_new = function_new,
+    .tp_dealloc = (destructor)function_dealloc,
+    .tp_traverse = (traverseproc)function_traverse,
+    .tp_vectorcall_offset = offsetof(Function, vectorcall),
+    .tp_call = PyVectorcall_Call,
+};

@@ -1,23 +1,29 @@
 """The C expression of each elementwise op.
 
 A row maps kinds of operand (NumPy's letters, and "e" for float16) to a template. In a template,
-`{0}` is an operand, used once; `{T}`, `{W}` and `{R}` are types as in the library; `{t}` ends the
+`{0}` is an operand; `{T}` and `{W}` are types as in the library; `{t}` ends the
 name of a library function and `{f}` that of a libm one; `{op}` is the name of the op. float16 is
 computed in float32 and rounded, unless it has a template. An absent kind is left to NumPy.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from framefuse.backends.c.kernels.spelling import Literal, c_type, component, constant, suffix
+from framefuse.backends.c.kernels.spelling import (
+    DType,
+    Literal,
+    c_type,
+    component,
+    constant,
+    suffix,
+)
 from framefuse.graph import ops
 from framefuse.graph.ops import Op
 
-DType: TypeAlias = "np.dtype[Any]"
 Row: TypeAlias = Mapping[str, str]
 
 BOOL, FLOAT16, FLOAT32 = np.dtype(bool), np.dtype(np.float16), np.dtype(np.float32)
@@ -143,7 +149,8 @@ ROWS: Mapping[str, Row] = {
 }
 
 _CHECKED = frozenset(["add", "subtract", "multiply", "negative", "absolute"])
-_LARGEST_MULTIPLIED_POWER = 4  # beyond it, the roundings of the products add up to over 4 ulp
+# Beyond these exponents the roundings of the products add up to more than 4 ulp.
+_MULTIPLIED = {"f": (-1, 1, 2, 3, 4), "c": (2, 3)}
 
 
 def kind_of(dtype: DType) -> str:
@@ -183,7 +190,7 @@ def expression(
     if {each.kind for each in dtypes} == {"i", "u"} and result == BOOL:
         operands, dtype = _compare_mixed(operands, dtypes), np.dtype(np.int32)
     if warn_overflow and dtype.kind in "iu" and op.name in _CHECKED:
-        return fill("ff_checked_{op}_{t}({all}, &status)", op, operands, dtype, result)
+        return _fill("ff_checked_{op}_{t}({all}, &status)", op.name, operands, dtype, result)
     template = template_for((overrides or {}).get(op.name, {}), dtype)
     template = template or template_for(ROWS[op.name], dtype)
     if template is None:
@@ -192,14 +199,19 @@ def expression(
         inner = FLOAT32 if result == FLOAT16 else result
         code = expression(op, wide, [FLOAT32] * len(wide), inner, overrides=overrides)
         return cast(code, inner, result)
-    if op.name == "power" and isinstance(operands[1], Literal):
-        template = constant_power(operands[1].value, dtype) or template
-    return fill(template, op, operands, dtype, result)
+    exponent = operands[-1]
+    if op.name == "power" and isinstance(exponent, Literal) and is_multiplied(exponent, dtype):
+
+        def apply(name: str, *parts: str) -> str:
+            return _fill(template_for(ROWS.get(name, {}), dtype) or CALL, name, parts, dtype, dtype)
+
+        return multiplied_power(operands[0], exponent, dtype, apply)
+    return _fill(template, op.name, operands, dtype, result)
 
 
-def fill(template: str, op: Op, operands: Sequence[str], dtype: DType, result: DType) -> str:
+def _fill(template: str, name: str, operands: Sequence[str], dtype: DType, result: DType) -> str:
     fields = {
-        "op": op.name,
+        "op": name,
         "all": ", ".join(operands),
         "T": c_type(dtype),
         "W": f"uint{max(8 * dtype.itemsize, 32)}_t",
@@ -215,27 +227,26 @@ def fill(template: str, op: Op, operands: Sequence[str], dtype: DType, result: D
     return template.format(*operands, **fields)
 
 
-def constant_power(exponent: Any, dtype: DType) -> str | None:
-    """A template that needs no call to `pow`."""
-    if exponent.imag or not np.isfinite(exponent) or exponent.real != int(exponent.real):
-        return None
-    count = int(exponent.real)
-    if dtype.kind == "c":
-        return {2: "ff_square_{t}({0})", 3: "ff_cube_{t}({0})"}.get(count)
-    if dtype.kind == "f" and count == -1:
-        return "(1 / {0})"
-    if count < 0 or (dtype.kind == "f" and count > _LARGEST_MULTIPLIED_POWER):
-        return None
-    if count == 0:
-        return "(({T})1)"
-    template = "{0}"
+def is_multiplied(exponent: str, dtype: DType) -> bool:
+    """Whether a power with this exponent needs no call to `pow`."""
+    if not isinstance(exponent, Literal):
+        return False
+    return exponent.value > 0 if dtype.kind in "iu" else exponent.value in _MULTIPLIED[dtype.kind]
+
+
+def multiplied_power(base: str, exponent: Literal, dtype: DType, apply: Callable[..., str]) -> str:
+    """`base ** exponent`, through `apply(name of an op, *operands)`."""
+    count = int(exponent.value.real)
+    if count == -1:
+        return apply("reciprocal", base)
+    if count == 3 and dtype.kind == "c":
+        return apply("cube", base)
+    power = base
     for bit in f"{count:b}"[1:]:
-        template = f"ff_square_{{t}}({template})"
+        power = apply("square", power)
         if bit == "1":
-            product = template_for(ROWS["multiply"], dtype)
-            assert product is not None
-            template = product.replace("{1}", "@").replace("{0}", template).replace("@", "{0}")
-    return template
+            power = apply("multiply", power, base)
+    return power
 
 
 def _compare_mixed(operands: Sequence[str], dtypes: Sequence[DType]) -> list[str]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from framefuse.graph import sizes
 from framefuse.graph.sizes import Size, Symbol
+
+DType: TypeAlias = "np.dtype[Any]"
 
 _NAMED_TYPES = {
     "b8": "uint8_t",
@@ -28,23 +30,23 @@ class Literal(str):
     value: Any
 
 
-def suffix(dtype: np.dtype[Any]) -> str:
+def suffix(dtype: DType) -> str:
     """What ends the name of a library function for this dtype."""
     return f"{dtype.kind}{8 * dtype.itemsize}"
 
 
-def c_type(dtype: np.dtype[Any]) -> str:
+def c_type(dtype: DType) -> str:
     if dtype.kind in "iu":
         return f"{dtype.name}_t"
     return _NAMED_TYPES[suffix(dtype)]
 
 
-def component(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def component(dtype: DType) -> DType:
     """The dtype of the real part."""
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
-def constant(value: Any, dtype: np.dtype[Any]) -> Literal:
+def constant(value: Any, dtype: DType) -> Literal:
     """`value` as a `dtype`, bit for bit."""
     with np.errstate(all="ignore"):
         value = np.asarray(value).astype(dtype)[()]
@@ -53,7 +55,7 @@ def constant(value: Any, dtype: np.dtype[Any]) -> Literal:
     return literal
 
 
-def _spell(value: Any, dtype: np.dtype[Any]) -> str:
+def _spell(value: Any, dtype: DType) -> str:
     if dtype.kind == "b":
         return str(int(value))
     if dtype.kind in "iu":

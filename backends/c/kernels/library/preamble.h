@@ -1,3 +1,13 @@
 #define FF_INLINE static inline __attribute__((always_inline))
 #define FF_OUTLINE static __attribute__((noinline, unused))
 #define FF_RARELY(condition) __builtin_expect(!!(condition), 0)
+#ifndef __clang__
+#define FF_PERMUTE __builtin_shuffle
+#define FF_X86(builtin, portable) __builtin_ia32_##builtin
+#elif __has_builtin(__builtin_elementwise_fma)
+#define FF_PERMUTE __builtin_shufflevector
+#define FF_X86(builtin, portable) __builtin_elementwise_##portable
+#else
+#define FF_PERMUTE __builtin_shufflevector
+#define FF_X86(builtin, portable) __builtin_ia32_##builtin
+#endif

@@ -14,16 +14,6 @@ FF_INLINE unsigned long ff_float_state(void) {
 #endif
 }
 
-/* The errors since the flags were last cleared, as bits of a kernel's status. */
-FF_INLINE int ff_float_errors(void) {
-  unsigned long state = ff_float_state();
-#if defined(__x86_64__)
-  state = (state & 1) | (state >> 1 & 6);
-#endif
-  if (!FF_RARELY(state & 7)) return 0;
-  return (state & 1 ? FF_INVALID : 0) | (state & 2 ? FF_DIVIDE : 0) | (state & 4 ? FF_OVERFLOW : 0);
-}
-
 FF_INLINE void ff_clear_float_errors(void) {
 #if defined(__x86_64__)
   unsigned state = ff_float_state();
@@ -35,6 +25,17 @@ FF_INLINE void ff_clear_float_errors(void) {
   unsigned long state = ff_float_state();
   if (FF_RARELY(state & 7)) __asm__ volatile("msr fpsr, %0" : : "r"(state & ~7ul) : "memory");
 #endif
+}
+
+/* The errors since the flags were last cleared, as bits of a status. It clears them again. */
+FF_INLINE int ff_take_float_errors(void) {
+  unsigned long state = ff_float_state();
+#if defined(__x86_64__)
+  state = (state & 1) | (state >> 1 & 6);
+#endif
+  if (!FF_RARELY(state & 7)) return 0;
+  ff_clear_float_errors();
+  return (state & 1 ? FF_INVALID : 0) | (state & 2 ? FF_DIVIDE : 0) | (state & 4 ? FF_OVERFLOW : 0);
 }
 
 /* A size may be evaluated ahead of the check on its divisor, so division must not trap. */

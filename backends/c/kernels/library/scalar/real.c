@@ -65,7 +65,7 @@ FF_OUTLINE T ff_fmod_T(T a, T b) {
   return LIBM(fmod)(a, b);
 }
 
-FF_INLINE T ff_remainder_T(T a, T b) {
+FF_OUTLINE T ff_remainder_T(T a, T b) {
   T rest = ff_fmod_T(a, b);
   if (rest == 0) return LIBM(copysign)(0, b);
   return rest + ff_where_T(ff_signbit_T(rest) != ff_signbit_T(b), b, 0);

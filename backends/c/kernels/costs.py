@@ -1,0 +1,73 @@
+"""Rough cycles per operation. They choose among schedules, and decide when threads pay."""
+
+from __future__ import annotations
+
+from framefuse.backends.c.kernels.spelling import DType
+from framefuse.backends.c.kernels.terms import slope
+from framefuse.backends.c.kernels.vectors import DIVISIONS, ROWS, Vectors, is_approximated
+from framefuse.backends.plan.kernel import (
+    Compute,
+    Holds,
+    Index,
+    Load,
+    Reduce,
+    Select,
+    Store,
+    Term,
+)
+from framefuse.graph import ops
+from framefuse.graph.sizes import Size, Symbol
+
+LOOP_START = 3
+ACROSS_LANES = 12  # folding the lanes of one accumulator
+PARTIAL_ACCESS = 3  # what a load or store of only some lanes adds
+SHUFFLED_STEPS = (-1, 2, 3, 4)  # strides that are loaded whole and then permuted
+
+_SCALAR_OP = 0.6
+_SLOW_OPS = {"divide": 8, "sqrt": 12, "reciprocal": 8, "gcd": 60, "lcm": 60, "lgamma": 60}
+_FUNCTION = 25
+
+
+def term_cost(term: Term, vectors: Vectors | None, index: Symbol | None) -> float:
+    """Of one evaluation, as a vector if it varies with the index."""
+    if vectors is None or index is None or index not in term.symbols:
+        return _SCALAR_OP * _operation_cost(term)
+    if isinstance(term, Load):
+        return access_cost(term.offset, term.dtype, vectors, index)
+    if isinstance(term, Index | Holds):
+        size = term.size if isinstance(term, Index) else term.condition.size
+        return 2 if slope(size, index) is not None else 3 * vectors.count
+    if isinstance(term, Compute) and term.op is not ops.CAST and term.op.name not in ROWS:
+        return vectors.count * _operation_cost(term)
+    return _operation_cost(term)
+
+
+def statement_cost(
+    statement: Store | Reduce, vectors: Vectors | None, index: Symbol | None
+) -> float:
+    if isinstance(statement, Reduce):
+        return 2 if statement.position is None else 5
+    if vectors is None or index is None:
+        return 1
+    return 1.5 * access_cost(statement.offset, statement.value.dtype, vectors, index)
+
+
+def access_cost(offset: Size, dtype: DType, vectors: Vectors, index: Symbol) -> float:
+    step = slope(offset, index)
+    parts = 2 if dtype.kind == "c" else 1
+    if step == 1 or step == 0:
+        return 1.5 * parts**2
+    if step in SHUFFLED_STEPS and parts == 1:
+        return min(3 * abs(step), vectors.count)  # type: ignore[arg-type]
+    return 1.2 * parts * vectors.count
+
+
+def _operation_cost(term: Term) -> float:
+    if not isinstance(term, Compute):
+        return 1 if isinstance(term, Load | Select | Index | Holds) else 0
+    dtype, name = term.operands[-1].dtype, term.op.name
+    if name == "power" and not term.operands[1].symbols and not term.operands[1].operands:
+        return 10
+    if is_approximated(term.op, dtype) or name in DIVISIONS:
+        return _FUNCTION
+    return _SLOW_OPS.get(name, 1) * (4 if dtype.kind == "c" else 1)

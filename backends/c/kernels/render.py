@@ -1,0 +1,507 @@
+"""A scheduled kernel as a C function."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from framefuse.backends.c.kernels import costs, memory, terms
+from framefuse.backends.c.kernels.flags import Watch, choose_watch
+from framefuse.backends.c.kernels.machine import Machine, this_machine
+from framefuse.backends.c.kernels.reductions import Accumulator, Cascade, Tile
+from framefuse.backends.c.kernels.schedule import (
+    CYCLES_PER_CHUNK,
+    MAX_CHUNKS,
+    Level,
+    Nest,
+    Step,
+    is_float_sum,
+    leaves,
+    schedule,
+)
+from framefuse.backends.c.kernels.scope import Lanes, Scope, Shared
+from framefuse.backends.c.kernels.spelling import DType, c_type, constant
+from framefuse.backends.c.kernels.writer import Code, Writer
+from framefuse.backends.plan.kernel import (
+    BOOL,
+    Axis,
+    Compute,
+    Kernel,
+    Load,
+    Loop,
+    Reduce,
+    Store,
+    Term,
+    walk_statements,
+    walk_terms,
+)
+from framefuse.graph import sizes
+from framefuse.graph.sizes import Size, Symbol
+
+_SMALL_CYCLES = 2000
+_INLINE_CYCLES = 150
+_UNROLLED_POINTS = 4
+_HEAVY_CYCLES = 60  # a vector's worth of work, from which one masked loop is as fast as two
+
+
+@attrs.frozen
+class KernelCode:
+    """A C function that returns a status. Its parameters are pointers to the kernel's arrays, its
+    scalars, its symbols, and pointers to its results.
+
+    work: roughly the cycles that one call takes.
+    inline: whether it is so small that it belongs in the unit of its caller.
+    """
+
+    source: str
+    prototype: str
+    work: Size
+    inline: bool
+
+
+def render_kernel(
+    kernel: Kernel,
+    name: str,
+    *,
+    serial: bool = False,
+    exported: bool = False,
+    machine: Machine | None = None,
+) -> KernelCode:
+    """`serial` keeps it off the pool. An `exported` one that is not inline has external linkage."""
+    machine = machine or this_machine()
+    nest = schedule(kernel, machine, threads=not serial)
+    is_small = nest.cost < _SMALL_CYCLES or sizes.hint(nest.points) is None
+    watch = choose_watch(kernel, is_small)
+    # Inlined, arithmetic could move across the instructions that clear and read the flags.
+    inline = (
+        nest.cost < _INLINE_CYCLES and isinstance(nest.points, int) and watch is not Watch.ALWAYS
+    )
+    renderer = _Renderer(kernel, Writer(name), machine, watch)
+    signature = f"int {name}({', '.join(renderer.parameters) or 'void'})"
+    renderer.kernel(nest)
+    if inline:
+        header = f"FF_INLINE {signature}"
+    else:
+        linkage = '__attribute__((visibility("hidden")))' if exported else "static"
+        header = f"{linkage} __attribute__((noinline)) {signature}"
+    work = nest.points * math.ceil(8 * nest.cycles_per_point) // 8
+    return KernelCode(renderer.writer.source(header), f"{header};", work, inline)
+
+
+@attrs.frozen
+class _Place:
+    """Where in the loops the renderer is.
+
+    ranges: the ends of each axis that a tile has narrowed.
+    tile, tiled: the tile that each run of statements must sweep, and the nest that made it.
+    """
+
+    scope: Scope
+    ranges: dict[Symbol, tuple[str, str]] = attrs.Factory(dict)
+    tile: Tile | None = None
+    tiled: Nest | None = None
+
+    def inside(self, symbols: dict[Symbol, str] | None = None, **changes: object) -> _Place:
+        return attrs.evolve(self, scope=self.scope.child(symbols, **changes))
+
+    def range(self, axis: Axis) -> tuple[str, str]:
+        return self.ranges.get(axis.index) or ("0", self.scope.size(axis.extent))
+
+
+class _Renderer:
+    def __init__(self, kernel: Kernel, writer: Writer, machine: Machine, watch: Watch) -> None:
+        self._kernel, self.writer, self._watch = kernel, writer, watch
+        self.parameters: list[str] = []
+        names = {a: self._parameter(f"{c_type(a.type.dtype)} *", "a") for a in kernel.arrays}
+        names |= {s: self._parameter(c_type(s.type.dtype), "s") for s in kernel.scalars}
+        symbols = {symbol: self._parameter("int64_t", "n") for symbol in kernel.symbols}
+        self._results = [self._parameter(f"{c_type(t.dtype)} *", "out") for t in kernel.results]
+        self._shared = Shared(writer, machine, names)
+        self._root = Scope(self._shared, symbols)
+        self._accumulators: dict[Reduce, Accumulator] = {}
+        self._cascades: dict[Nest, Cascade] = {}
+        self._movable: dict[Nest, list[Term]] = {}
+        self._first_lane = Symbol("first")  # of the vector or tile that scratch belongs to
+
+    def _parameter(self, type: str, prefix: str) -> str:
+        name = self.writer.fresh(prefix, type)
+        self.parameters.append(f"{type} {name}".replace("* ", "*"))
+        return name
+
+    def kernel(self, nest: Nest) -> None:
+        with self._watching_flags():
+            self._nest(nest, _Place(self._root))
+
+    @contextlib.contextmanager
+    def _watching_flags(self) -> Iterator[None]:
+        if self._watch is Watch.ALWAYS:
+            self.writer.line("ff_clear_float_errors();")
+        elif self._watch is Watch.SUSPECTS:
+            self.writer.line("_Bool suspect = 0;")
+        yield
+        self._read_flags()
+
+    def _read_flags(self) -> None:
+        if self._watch is not Watch.NEVER:
+            test = "if (FF_RARELY(suspect)) " if self._watch is Watch.SUSPECTS else ""
+            self.writer.line(f"{test}status |= ff_take_float_errors();")
+
+    def _inspect(self, scope: Scope, code: Code, dtype: DType) -> None:
+        if self._watch is Watch.SUSPECTS and dtype.kind in "fc":
+            finite = scope.apply("isfinite", [code], [dtype], BOOL)
+            odd = scope.apply("logical_not", [finite], [BOOL], BOOL).text
+            self.writer.line(f"suspect |= {scope.vectors.any(odd) if code.is_vector else odd};")
+
+    def _nest(self, nest: Nest, place: _Place) -> None:
+        kept = {axis.index for axis in nest.axes}
+        place.scope.symbols.update({a.index: "0" for a in nest.loop.axes if a.index not in kept})
+        across = nest.lanes is not None and not nest.prefix
+        owner = nest if across else place.tiled
+        home = place.scope
+        if owner is not None and owner.lanes is not None and owner.vectors is not None:
+            home = home.child(lanes=Lanes(owner.lanes.index, owner.vectors, owner.vectors.count))
+        reduces = [statement for statement in nest.body if isinstance(statement, Reduce)]
+        accumulators = [Accumulator(each, nest.axes, home, place.tile) for each in reduces]
+        self._accumulators.update(zip(reduces, accumulators))
+        if nest.shared:
+            self._on_threads(nest, place, accumulators)
+        else:
+            with self._accumulating(nest, accumulators), self._unless_empty(nest, place) as inner:
+                self._levels(nest, 0, inner)
+        for accumulator in accumulators:
+            if across:
+                accumulator.fold_lanes()
+            self._inspect_total(accumulator, self._shared.totals[accumulator.reduce][0])
+
+    def _inspect_total(self, accumulator: Accumulator, total: Code) -> None:
+        if self._watch is Watch.SUSPECTS:
+            with accumulator.each_slot():
+                self._inspect(accumulator.scope.child(), total, accumulator.dtype)
+
+    @contextlib.contextmanager
+    def _accumulating(self, nest: Nest, accumulators: Sequence[Accumulator]) -> Iterator[None]:
+        for accumulator in accumulators:
+            accumulator.declare()
+        if nest.sum_block is not None:
+            self._cascades[nest] = Cascade([a for a in accumulators if is_float_sum(a.reduce)])
+        yield
+        if nest.sum_block is not None:
+            self._cascades[nest].finish()
+
+    @contextlib.contextmanager
+    def _unless_empty(self, nest: Nest, place: _Place) -> Iterator[_Place]:
+        """What is moved out of a loop must not run when the loop does not."""
+        tests = [f"{place.scope.size(a.extent)} > 0" for a in nest.axes if _may_be_empty(a)]
+        with self.writer.block(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
+            yield place.inside() if tests else place
+
+    def _on_threads(self, nest: Nest, place: _Place, accumulators: Sequence[Accumulator]) -> None:
+        """The shared levels are counted as one, and each chunk takes a stretch of that count."""
+        writer, scope, levels = self.writer, place.scope, nest.levels[: nest.shared]
+        trips = [(level.axis.extent + level.size - 1) // level.size for level in levels]
+        most = MAX_CHUNKS // 4 if accumulators and place.tile else MAX_CHUNKS
+        units = sizes.product(trips)
+        wanted = nest.points // max(int(CYCLES_PER_CHUNK / nest.cycles_per_point), 1)
+        count = sizes.maximum(sizes.minimum(sizes.minimum(wanted, units), most), 1)
+        chunks = writer.let("int64_t", scope.size(count), "chunks")
+        for accumulator in accumulators:
+            accumulator.reserve(most)
+        self._read_flags()
+        with writer.task(chunks), self._watching_flags():
+            with (
+                self._accumulating(nest, accumulators),
+                self._unless_empty(nest, place.inside()) as at,
+            ):
+                self._hoist(nest, 0, at)
+                total = scope.size(units)
+                start, stop = (f"{k} * {total} / {chunks}" for k in ("chunk", "(chunk + 1)"))
+                stop = writer.let("int64_t", stop, "stop")
+                with writer.count(start, stop, prefix="unit") as unit:
+                    for depth, level in enumerate(levels):
+                        step = f"(uint64_t){unit} / {scope.size(sizes.product(trips[depth + 1 :]))}"
+                        if depth:
+                            step += f" % {scope.size(trips[depth])}"
+                        at = self._enter(
+                            level, writer.let("int64_t", f"{step} * {level.size}", "i"), at
+                        )
+                    self._levels(nest, len(levels), at)
+            for accumulator in accumulators:
+                accumulator.hand_in()
+                self._inspect_total(accumulator, accumulator.state[0])
+        for accumulator in accumulators:
+            accumulator.collect(chunks)
+
+    def _enter(self, level: Level, position: str, place: _Place) -> _Place:
+        index = level.axis.index
+        if level.step is Step.POINT:
+            return place.inside({index: position})
+        end = f"ff_size_min({position} + {level.size}, {place.range(level.axis)[1]})"
+        ends = position, self.writer.let("int64_t", end, "end")
+        return attrs.evolve(place.inside(), ranges=place.ranges | {index: ends})
+
+    def _levels(self, nest: Nest, depth: int, place: _Place) -> None:
+        if nest.sum_block is not None and depth == max(nest.sum_block, nest.shared):
+            self._cascades[nest].start_block()
+        if depth == len(nest.levels):
+            self._body(nest, place)
+            return
+        level = nest.levels[depth]
+        self._hoist(nest, depth, place)
+        if level.step is Step.VECTOR:
+            self._sweep(nest, nest.loop, place, lambda inner: self._levels(nest, depth + 1, inner))
+            return
+        extent = level.axis.extent
+        if isinstance(extent, int) and extent <= _UNROLLED_POINTS and not nest.children:
+            self.writer.line(f'_Pragma("GCC unroll {_UNROLLED_POINTS}")')
+        with self.writer.count(*place.range(level.axis), level.size, "i") as position:
+            self._levels(nest, depth + 1, self._enter(level, position, place))
+
+    def _sweep(
+        self, nest: Nest, loop: Loop, place: _Place, inside: Callable[[_Place], None]
+    ) -> None:
+        """Vectors over the range of the nest's lanes: whole ones, then a tail. `loop` is priced."""
+        writer, axis, vectors = self.writer, nest.lanes, nest.vectors
+        assert axis is not None and vectors is not None
+        (start, stop), count, tile = place.range(axis), vectors.count, place.tile
+        rest = axis.extent % count
+        statements = leaves(loop)
+        found = walk_terms(term for statement in statements for term in statement.terms)
+        refills = any(map(terms.signals, found))
+        position = writer.let("int64_t", start, "i")
+
+        def vector(active: int | str) -> None:
+            tail = None
+            if active != count:
+                tail = writer.let(
+                    vectors.c_type(BOOL), f"ff_vfirst_{vectors.signed}({active})", "tail"
+                )
+            if tile is not None:
+                writer.line(f"int64_t {tile.slot} = (uint64_t)({position} - {start}) / {count};")
+            symbols = {axis.index: position, self._first_lane: position if tile is None else start}
+            lanes = Lanes(axis.index, vectors, active, tail, refills)
+            inside(attrs.evolve(place.inside(symbols, lanes=lanes), tile=None, tiled=None))
+
+        has_whole = not isinstance(axis.extent, int) or axis.extent >= count
+        if has_whole and rest != 0 and _masks_are_free(nest, [*found, *statements]):
+            with writer.block(f"for (; {position} < {stop}; {position} += {count})"):
+                vector(
+                    writer.let("int64_t", f"ff_size_min({stop} - {position}, {count})", "active")
+                )
+            return
+        if has_whole:
+            with writer.block(f"for (; {position} + {count} <= {stop}; {position} += {count})"):
+                vector(count)
+        if rest != 0:
+            with writer.block(f"if ({position} < {stop})"):
+                static = isinstance(rest, int)
+                vector(rest if static else writer.let("int64_t", f"{stop} - {position}", "active"))
+
+    def _hoist(self, nest: Nest, depth: int, place: _Place) -> None:
+        """Evaluate, ahead of a level, what is the same all through it."""
+        inner = {level.axis.index for level in nest.levels[depth:]}
+        inner.update(
+            a.index for s in walk_statements(nest.loop.body) if isinstance(s, Loop) for a in s.axes
+        )
+        if nest not in self._movable:
+            self._movable[nest] = self._find_movable(nest.loop)
+        scope, movable = place.scope, self._movable[nest]
+        fixed = [t for t in movable if t.symbols.isdisjoint(inner) and t not in scope.values]
+        # An index that is loaded lane by lane may be too wide for a vector.
+        behind = {o for t in movable for o in t.operands if o not in terms.vector_operands(t)}
+        behind.update(walk_terms(behind))
+        tiled = place.tiled
+        if tiled is None or tiled.lanes is None:
+            scope.evaluate([term for term in fixed if not (scope.varies(term) and term in behind)])
+            return
+        index = tiled.lanes.index
+        scope.evaluate([term for term in fixed if index not in term.symbols])
+        interior = {operand for term in fixed for operand in term.operands}
+        interior -= {o for t in movable if not t.symbols.isdisjoint(inner) for o in t.operands}
+        kept = [
+            term
+            for term in fixed
+            if index in term.symbols and term not in interior and term not in behind
+            if costs.term_cost(term, tiled.vectors, index) > 2 or isinstance(term, Compute)
+        ]
+        if kept:
+            self._keep_for_tile(kept, nest.loop, place)
+
+    def _keep_for_tile(self, kept: Sequence[Term], loop: Loop, place: _Place) -> None:
+        tile, tiled = place.tile, place.tiled
+        assert tile and tiled and tiled.lanes and tiled.vectors
+        home = place.scope.child(lanes=Lanes(tiled.lanes.index, tiled.vectors, 0))
+        arrays = [f"{home.array(t.dtype, True, tile.length, 'kept')}[{tile.slot}]" for t in kept]
+
+        def fill(inner: _Place) -> None:
+            for term, element in zip(kept, arrays):
+                self.writer.line(f"{element} = {inner.scope.vector(term)};")
+
+        self._sweep(tiled, loop, place, fill)
+        place.scope.values.update({term: Code(text, True) for term, text in zip(kept, arrays)})
+
+    def _find_movable(self, loop: Loop) -> list[Term]:
+        """The terms that are certain to be evaluated inside it, or may be with no harm."""
+        roots: list[Term] = []
+        pending = [loop]
+        while pending:
+            for statement in pending.pop().body:
+                if not isinstance(statement, Loop):
+                    roots += terms.certain_terms(statement)
+                elif not any(map(_may_be_empty, statement.axes)):
+                    pending.append(statement)
+        certain = set(terms.walk(roots, terms.certain_operands))
+        own = [term for s in loop.body if not isinstance(s, Loop) for term in s.terms]
+        harmless = self._shared.harmless
+        return [term for term in walk_terms([*roots, *own]) if term in certain or term in harmless]
+
+    def _body(self, nest: Nest, place: _Place) -> None:
+        if nest.is_tiled:
+            place = self._open_tile(nest, place)
+        self._declare_scratch(nest, place)
+        results = self._kernel.results if nest.loop.body is self._kernel.body else ()
+        for is_nest, group in itertools.groupby(nest.body, lambda item: isinstance(item, Nest)):
+            items: list = list(group)  # type: ignore[type-arg]
+            if is_nest:
+                for child in items:
+                    self._nest(child, place)
+            elif place.tiled is not None:
+                self._run_over_tile(items, place)
+            elif nest.prefix:
+                place.scope.evaluate(nest.prefix)
+                with place.scope.each_lane() as (lane, _):
+                    self._run(items, lane)
+            else:
+                if items[-1] is nest.body[-1]:
+                    place.scope.evaluate(results)
+                self._run(items, place.scope)
+        for pointer, term in zip(self._results, results):
+            result = place.scope.value(term)
+            self._inspect(place.scope, result, term.dtype)
+            self.writer.line(f"*{pointer} = {result.text};")
+
+    def _open_tile(self, nest: Nest, place: _Place) -> _Place:
+        assert nest.lanes is not None and nest.vectors is not None
+        (start, stop), count = place.range(nest.lanes), nest.vectors.count
+        used = self.writer.let("int64_t", f"({stop} - {start} + {count - 1}) / {count}", "used")
+        tile = Tile("slot", nest.levels[-1].size // count, used)
+        return attrs.evolve(place, tile=tile, tiled=nest)
+
+    def _declare_scratch(self, nest: Nest, place: _Place) -> None:
+        """Inside vectors, each element of scratch is a row with one copy for each lane."""
+        copies = 1
+        lane: Size = 0
+        if place.tiled is not None and place.tiled.lanes is not None:
+            copies, lane = place.tiled.levels[-1].size, place.tiled.lanes.index - self._first_lane
+        elif place.scope.lanes is not None and not nest.prefix:
+            copies, lane = place.scope.vectors.count, place.scope.lanes.index - self._first_lane
+        for array in nest.loop.scratch:
+            length = array.type.size * copies
+            self._shared.names[array] = place.scope.array(
+                array.type.dtype, False, length, "scratch"
+            )
+            self._shared.layouts[array] = lambda offset: offset * copies + lane
+
+    def _run_over_tile(self, run: Sequence[Store | Reduce], place: _Place) -> None:
+        assert place.tiled is not None and place.tiled.lanes is not None
+        loop, index = Loop((), tuple(run)), place.tiled.lanes.index
+        place.scope.evaluate(
+            [term for term in self._find_movable(loop) if index not in term.symbols]
+        )
+        self._sweep(place.tiled, loop, place, lambda inner: self._run(run, inner.scope))
+
+    def _run(self, run: Sequence[Store | Reduce], scope: Scope) -> None:
+        """Statements between loops: all their terms, and then their stores."""
+        certain = [term for statement in run for term in terms.certain_terms(statement)]
+        scope.certain = frozenset(terms.walk(certain, terms.certain_operands))
+        conditions = [statement.where for statement in run]
+        if (
+            all(condition is conditions[0] for condition in conditions)
+            and conditions[0] is not None
+        ):
+            with self._only_where(conditions[0], scope, run, skip=True) as inner:
+                self._run_in(run, lambda statement: contextlib.nullcontext(inner))
+        else:
+            self._run_in(
+                run, lambda statement: self._only_where(statement.where, scope, [statement]), scope
+            )
+
+    def _run_in(
+        self,
+        run: Sequence[Store | Reduce],
+        scope_of: Callable[[Store | Reduce], contextlib.AbstractContextManager[Scope]],
+        outer: Scope | None = None,
+    ) -> None:
+        """`outer` is the scope that keeps a store's terms, if they are evaluated in a block."""
+        waiting: list[tuple[Store, dict[Term, Code]]] = []
+        for statement in run:
+            if isinstance(statement, Reduce):
+                with scope_of(statement) as scope:
+                    self._accumulators[statement].fold(scope)
+                continue
+            needed = [*terms.indirect_terms(statement.offset), statement.value]
+            kept: dict[Term, Code] = {}
+            if outer and statement.where is not None and not outer.value(statement.where).is_vector:
+                kept = {term: _variable(outer, term) for term in needed}
+            with scope_of(statement) as scope:
+                scope.evaluate(needed)
+                for term, variable in kept.items():
+                    value = scope.vector(term) if variable.is_vector else scope.value(term).text
+                    self.writer.line(f"{variable.text} = {value};")
+            waiting.append((statement, kept))
+        for store, kept in waiting:
+            with scope_of(store) as scope:
+                scope.values.update(kept)
+                value = scope.value(store.value)
+                self._inspect(scope, value, store.value.dtype)
+                memory.store(scope, store, value)
+
+    @contextlib.contextmanager
+    def _only_where(
+        self, where: Term | None, scope: Scope, run: Sequence[Store | Reduce], skip: bool = False
+    ) -> Iterator[Scope]:
+        """With `skip`, costly work is jumped over when no lane needs it."""
+        if where is None:
+            yield scope
+            return
+        condition = scope.value(where)
+        roots = [term for statement in run for term in statement.terms]
+        scope.share(roots)
+        if not condition.is_vector:
+            with self.writer.block(f"if ({condition.text})"):
+                yield scope.child()
+            return
+        assert scope.lanes is not None
+        pending = terms.walk(roots, lambda term: term.operands, scope.values) if skip else []
+        cost = sum(costs.term_cost(term, scope.vectors, scope.lanes.index) for term in pending)
+        if cost < _HEAVY_CYCLES / 2:
+            yield scope.under(condition.text)
+            return
+        with self.writer.block(f"if ({scope.vectors.any(condition.text)})"):
+            yield scope.child().under(condition.text)
+
+
+def _variable(scope: Scope, term: Term) -> Code:
+    varies = scope.varies(term)
+    zero = "{0}" if varies else constant(0, term.dtype)
+    return Code(scope.writer.let(scope.c_type(term.dtype, varies), zero), varies)
+
+
+def _may_be_empty(axis: Axis) -> bool:
+    return not sizes.nonnegative(axis.extent - 1)
+
+
+def _masks_are_free(nest: Nest, items: Sequence[Term | Store | Reduce]) -> bool:
+    """Whether to spare the compiler a second copy of a long body, by masking every vector."""
+    assert nest.lanes is not None and nest.vectors is not None
+    index, vectors = nest.lanes.index, nest.vectors
+    accesses = [item for item in items if isinstance(item, Load | Store)]
+    if not vectors.machine.has_masks or any(
+        terms.slope(a.offset, index) not in (0, 1) for a in accesses
+    ):
+        return False
+    work = sum(costs.term_cost(item, vectors, index) for item in items if isinstance(item, Compute))
+    return work >= _HEAVY_CYCLES and work >= 6 * len(accesses)

@@ -1,0 +1,179 @@
+"""What the schedule and the renderer ask about the terms of a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from framefuse.backends.c.kernels.elementwise import BOOL, FLOAT16
+from framefuse.backends.c.kernels.spelling import DType
+from framefuse.backends.c.kernels.vectors import DIVISIONS, narrowest_lane
+from framefuse.backends.plan.kernel import (
+    Compute,
+    Constant,
+    Holds,
+    Index,
+    Indirect,
+    Load,
+    Reduce,
+    Select,
+    Store,
+    Term,
+)
+from framefuse.graph import ops, sizes
+from framefuse.graph.intervals import interval
+from framefuse.graph.sizes import Size, Symbol
+
+QUIET = frozenset(
+    """
+    negative positive fabs conjugate minimum maximum fmin fmax clip copysign heaviside floor ceil
+    trunc rint equal not_equal less less_equal greater greater_equal logical_and logical_or
+    logical_xor logical_not isnan isinf isfinite signbit where real imag make_complex
+    """.split()
+)
+
+
+def walk(
+    roots: Iterable[Term], edges: Callable[[Term], Sequence[Term]], known: Container[Term] = ()
+) -> list[Term]:
+    """The terms that `edges` leads to, each after those that it leads to, short of `known` ones."""
+    found: dict[Term, None] = {}
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        term, expanded = stack.pop()
+        if expanded:
+            found[term] = None
+        elif term not in found and term not in known:
+            stack.append((term, True))
+            stack.extend((operand, False) for operand in reversed(edges(term)))
+    return list(found)
+
+
+def certain_operands(term: Term) -> Sequence[Term]:
+    """The operands that are evaluated whenever the term is."""
+    return term.operands[:1] if isinstance(term, Select) else term.operands
+
+
+def certain_terms(statement: Store | Reduce) -> Sequence[Term]:
+    return statement.terms if statement.where is None else (statement.where,)
+
+
+def is_plain_load(term: Term) -> bool:
+    """An index that is cheaper to load again for each lane than to take out of a vector."""
+    while isinstance(term, Compute) and term.op is ops.CAST and term.operands[0].dtype.kind in "iu":
+        term = term.operands[0]
+    return isinstance(term, Load) and not term.operands
+
+
+def vector_operands(term: Term) -> Sequence[Term]:
+    """The operands that are evaluated as vectors when the term is."""
+    if isinstance(term, Load | Index | Holds):
+        return [operand for operand in term.operands if not is_plain_load(operand)]
+    return term.operands
+
+
+def indirect_terms(size: Size) -> list[Term]:
+    found = sorted(sizes.symbols(size), key=lambda symbol: symbol.order)
+    return [symbol.term for symbol in found if isinstance(symbol, Indirect)]
+
+
+def slope(size: Size, index: Symbol) -> Size | None:
+    """How much the size grows with each step of the index, if that is always the same."""
+    if any(index in term.symbols for term in indirect_terms(size)):
+        return None
+    return direct_slope(size, index)
+
+
+def direct_slope(size: Size, index: Symbol) -> Size | None:
+    """As `slope`, leaving indirect symbols aside."""
+    if index not in sizes.symbols(size):
+        return 0
+    parts = sizes.split_linear(size, index)
+    if parts is None or any(index in sizes.symbols(part) for part in parts):
+        return None
+    return parts[0]
+
+
+def signals_float_errors(term: Term) -> bool:
+    """Whether its own operation may raise a floating-point flag."""
+    if not isinstance(term, Compute) or term.op.name in QUIET:
+        return False
+    source, target = term.operands[-1].dtype, term.dtype
+    if term.op is ops.CAST:
+        narrows = target.kind in "iu" or target.itemsize < source.itemsize
+        return target != BOOL and (narrows if source.kind in "fc" else target == FLOAT16)
+    if term.op.name in ("absolute", "sign"):
+        return source.kind == "c"
+    return source.kind in "fc" or term.op.name == "reciprocal"
+
+
+def signals(term: Term) -> bool:
+    divides = isinstance(term, Compute) and term.op.name in DIVISIONS
+    return divides or signals_float_errors(term)
+
+
+def is_in_bounds(load: Load) -> bool:
+    """Whether the load is in range at every point, whatever conditions it stands under."""
+    return not load.operands and all(
+        sizes.nonnegative(position) and sizes.nonnegative(extent - 1 - position)
+        for position, extent in zip(load.index, load.array.type.shape)
+    )
+
+
+class Harmless:
+    """The terms that may be evaluated where they are not needed. `in` decides on first use."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[Term, bool] = {}
+
+    def __contains__(self, root: Term) -> bool:
+        verdicts = self._verdicts
+        for term in walk([root], lambda term: term.operands, verdicts):
+            verdicts[term] = (
+                all(verdicts[operand] for operand in term.operands)
+                and not signals(term)
+                and (not isinstance(term, Load) or is_in_bounds(term))
+            )
+        return verdicts[root]
+
+
+def lane_width(statements: Iterable[Store | Reduce], index: Symbol) -> int:
+    """The bytes in a lane that can hold all that varies with the index."""
+    roots: list[Term] = []
+    widths = [1]
+    for statement in statements:
+        roots += (
+            [statement.value] if statement.where is None else [statement.value, statement.where]
+        )
+        widths.append(narrowest_lane(statement.value.dtype))
+        if isinstance(statement, Store):
+            roots += [t for t in indirect_terms(statement.offset) if not is_plain_load(t)]
+        elif statement.position is not None:
+            widths.append(_size_width(statement.position))
+    return max(*widths, terms_width(roots, index))
+
+
+def terms_width(roots: Iterable[Term], index: Symbol) -> int:
+    terms = walk(roots, lambda term: vector_operands(term) if index in term.symbols else ())
+    return max(map(_width, terms), default=1)
+
+
+def _width(term: Term) -> int:
+    """An int64 that is known to be small may be held in 32 bits."""
+    dtype: DType = term.dtype
+    if isinstance(term, Compute) and term.op.name in DIVISIONS:
+        return max(4, narrowest_lane(dtype))
+    if dtype.kind != "i" or dtype.itemsize < 8:
+        return narrowest_lane(dtype)
+    if isinstance(term, Index):
+        return _size_width(term.size)
+    if isinstance(term, Constant):
+        return _size_width(int(term.value))  # type: ignore[call-overload]
+    if isinstance(term, Compute) and term.op is ops.CAST:
+        source = term.operands[0].dtype
+        if source.kind in "biu" and source.itemsize + (source.kind == "u") <= 4:
+            return 4
+    return 8
+
+
+def _size_width(size: Size) -> int:
+    return 4 if interval(size).magnitude < 2**31 - 1 else 8

@@ -151,12 +151,7 @@ class _Assembler:
                 forward = _Forwarder(self, known, run)
                 for output in [output.rewritten(forward) for output in item.outputs]:
                     if item.reduces:
-                        assert output.combine is not None
-                        reduce = ir.Reduce(
-                            output.combine, output.value, output.where, output.position
-                        )
-                        run.append(reduce)
-                        unfinished.append((item, output, reduce))
+                        unfinished.append((item, output, _reduce(output, run)))
                     else:
                         self._store(output, item.partial, known, run)
                 continue
@@ -259,6 +254,18 @@ class _Assembler:
                 uses_volatile = any(self._volatile[operand] for operand in term.operands)
                 self._volatile[term] = uses_volatile or self._volatile.get(term, False)
         return self._volatile[root]
+
+
+def _reduce(output: Output, run: list[Statement]) -> ir.Reduce:
+    """The statement for an output, which may be there already."""
+    wanted = output.combine, output.value, output.where
+    for other in run:
+        if isinstance(other, ir.Reduce) and (other.combine, other.value, other.where) == wanted:
+            if output.position is None or output.position == other.position:
+                return other
+    assert output.combine is not None
+    run.append(reduce := ir.Reduce(output.combine, output.value, output.where, output.position))
+    return reduce
 
 
 def _without_dead_stores(

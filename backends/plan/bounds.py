@@ -115,9 +115,9 @@ def _iota(node: Node, of: _Of) -> Range | None:
 
 def _at_end(size: Size, axis: Symbol, extent: Size, highest: bool) -> Size | None:
     parts = sizes.split_linear(size, axis)
-    if parts is None or not isinstance(parts[0], int) or axis in sizes.symbols(parts[1]):
+    slope, rest = parts or (None, 0)
+    if not isinstance(slope, int) or axis in sizes.symbols(rest):
         return None
-    slope, rest = parts
     return rest + slope * (extent - 1) if (slope > 0) == highest else rest
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 
 from framefuse.backends.plan.memory import NEVER, Memory, is_array, mentioned_symbols
 from framefuse.backends.plan.ops import CHECKPOINT, Checkpoint
-from framefuse.backends.plan.rewriting import Origins
+from framefuse.backends.plan.rewriting import Origins, regions
 from framefuse.graph import ops
 from framefuse.graph.ir import Graph, Node, Region, Value
 from framefuse.graph.liveness import Liveness
@@ -86,7 +86,7 @@ class Checkpoints:
         self._liveness = Liveness(traced)
         self._following = {
             node: following
-            for region in [traced.body, *(n.region for n in traced.body.walk() if n.region)]
+            for region in regions(traced)
             for node, following in itertools.pairwise(region.nodes)
         }
         self._calls = {value: node for node in traced.body.walk() for value in node.results}
@@ -181,9 +181,8 @@ class Checkpoints:
 
     def settle(self, graph: Graph) -> None:
         """Take the checkpoints out of the planned graph's regions, and fix what they give."""
-        regions = [graph.body, *(node.region for node in graph.body.walk() if node.region)]
         real = {value for node in graph.body.walk() for value in node.results}
-        for region in regions:
+        for region in regions(graph):
             for node, following in itertools.pairwise(region.nodes):
                 if node.op is CHECKPOINT:
                     self._settle(node, real, following.op is ops.CALL)
@@ -204,7 +203,7 @@ class Checkpoints:
                 seen.update(operands)
                 work += operands
         following = self._following[origin] if is_for_call else None
-        checkpoint.args = tuple(given.values())
-        checkpoint.kwargs = {
-            "checkpoint": Checkpoint(self._traced, origin, tuple(given), following)
-        }
+        stale = checkpoint.kwargs.get("stale", ())
+        place = Checkpoint(self._traced, origin, tuple(given), following, len(stale))
+        checkpoint.args = (*itertools.chain(*stale), *given.values())
+        checkpoint.kwargs = {"checkpoint": place}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import attrs
 
@@ -34,7 +33,8 @@ class Link:
         return Link(self.pinned & other.pinned, self.forwards and other.forwards)
 
 
-class _Access(NamedTuple):
+@attrs.frozen
+class _Access:
     step: Step
     array: Value
     index: Position | None  # None for a node, which may touch any element

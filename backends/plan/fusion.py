@@ -108,13 +108,14 @@ class Fusion:
                 group.nests = [_Nest(axes, inner, step.ordered, (step,))]
                 group.shared = group.nests[0].outermost
             groups.append(group)
-        if len(groups) > 1:
-            groups = self._cluster(groups, functools.partial(self._share_points, opened))
-            groups = self._cluster(groups, self._share_rows)
+        for merge in (self._share_target, self._share_points, self._share_rows):
+            groups = self._cluster(groups, merge)
         return groups
 
     def _items(self, group: _Group, opened: Loops) -> list[Task | Level]:
-        tasks = sorted((task for nest in group.nests for task in nest.tasks), key=self._order.get)
+        tasks = sorted(
+            (task for nest in group.nests for task in nest.tasks), key=self._order.__getitem__
+        )
         if len(group.nests) > 1:
             opened += group.shared
             inside = self._groups(list(tasks), opened)
@@ -128,6 +129,8 @@ class Fusion:
 
     def _cluster(self, groups: list[_Group], merge: _Merge) -> list[_Group]:
         """Greedily join each group with those that it depends on or shares operands with."""
+        if sum(bool(group.nests) for group in groups) < 2:
+            return groups
         done: list[_Group] = []
         owner: dict[Step, _Group] = {}
         readers: dict[Value, list[Step]] = defaultdict(list)
@@ -140,7 +143,7 @@ class Fusion:
                 before += readers[array][-_NEIGHBOURS:]
                 readers[array].append(group.steps[0])
             tried = set()
-            for step in sorted(set(before), key=self._order.get, reverse=True):
+            for step in sorted(set(before), key=self._order.__getitem__, reverse=True):
                 other = owner[step]
                 if not (group.nests and other.nests) or other in tried or other not in done:
                     continue
@@ -176,7 +179,7 @@ class Fusion:
                 places = (group.steps[-1].location for group in (b, a))
                 logs.log("fusion", "%s: not fused with %s, as %s", *places, reason)
             return None
-        merged.steps = sorted(a.steps + b.steps, key=self._order.get)
+        merged.steps = sorted(a.steps + b.steps, key=self._order.__getitem__)
         merged.members = a.members | b.members
         merged.above = (a.above | b.above) & ~merged.members
         return merged
@@ -201,7 +204,14 @@ class Fusion:
                     ordered[group] = None
         return list(ordered)
 
-    def _share_points(self, opened: Loops, a: _Group, b: _Group, link: Link | None) -> _Group:
+    def _share_target(self, a: _Group, b: _Group, link: Link | None) -> _Group:
+        """Successive updates of an array come together first, so that it is written only once."""
+        first, second = ({w for task in g.nests[0].tasks for w in task.writes} for g in (a, b))
+        if first.isdisjoint(second):
+            raise _Apart("they write different elements")
+        return self._share_points(a, b, link)
+
+    def _share_points(self, a: _Group, b: _Group, link: Link | None) -> _Group:
         (first,), (second,) = a.nests, b.nests
         if set(first.axes) != set(second.axes) or first.ordered != second.ordered:
             raise _Apart("their loops differ")
@@ -221,8 +231,9 @@ class Fusion:
             raise _Apart("they have no outer loop along which they are independent")
         nests = a.nests + b.nests
         deep = [nest for nest in nests if len(nest.axes) > len(shared)]
+        is_alone = len(deep) == 1 and all(nest.parallel for nest in nests)
         for nest in nests:
-            self._check_place(nest, shared, is_alone=len(deep) == 1)
+            self._check_place(nest, shared, is_alone)
         if not self._forwards_within_runs(nests, shared):
             raise _Apart("one reads what the other may just have written")
         is_epilogue = len(deep) == 1 and deep[0].parallel == shared

@@ -140,8 +140,8 @@ def splits_evenly(node: Node, position: Position) -> bool:
         return False
     for old, new in groups:
         indices = [position[axis] for axis in new]
-        is_whole_loop = len(new) == 1 and isinstance(indices[0], AxisIndex)
-        is_whole_loop = is_whole_loop and indices[0].extent == node.result.type.shape[new[0]]
+        first, extent = indices[0], node.result.type.shape[new[0]]
+        is_whole_loop = len(new) == 1 and isinstance(first, AxisIndex) and first.extent == extent
         if len(old) > 1 and not is_whole_loop and not all(isinstance(i, int) for i in indices):
             return False
     return True

@@ -40,7 +40,7 @@ def _primitives(node: Node, target: Target) -> list[Node] | None:
     primitives: list[Node] = []
     for primitive in node.call.expansion:
         if primitive.op is ops.MATMUL and _is_better_as_reduction(primitive, target):
-            reduction = _matmul_as_reduction(primitive)
+            reduction = _matmul_as_reduction(primitive, target.matmul_product)
             if all(map(target.supports, reduction)):
                 primitives += reduction
                 continue
@@ -77,10 +77,11 @@ def _is_better_as_reduction(matmul: Node, target: Target) -> bool:
     shape = getattr(matmul.result.type, "shape", ())
     work = sizes.estimate(sizes.product(shape) * left.shape[-1])
     has_no_blas = left.dtype.kind in "biu" and left.device == "cpu"
-    return left.ndim == right.ndim == 1 or work <= target.matmul_limit or has_no_blas
+    is_small = left.ndim == right.ndim == 1 or work <= target.matmul_limit
+    return is_small or has_no_blas or target.inlines_matmul(matmul)
 
 
-def _matmul_as_reduction(matmul: Node) -> list[Node]:
+def _matmul_as_reduction(matmul: Node, product: ops.Op) -> list[Node]:
     """Multiply over the axes (*batch, row, inner, column), and sum over `inner`."""
     emitter = Emitter(matmul)
     left, right = matmul.args
@@ -103,7 +104,7 @@ def _matmul_as_reduction(matmul: Node) -> list[Node]:
     order = list(range(len(shape)))
     if has_column and right.type.strides[-2] == 1:
         order[-2:] = order[-1], order[-2]
-    multiply, add = ("logical_and", "logical_or") if is_bool else ("multiply", "add")
+    multiply, add = ("logical_and", "logical_or") if is_bool else (product.name, "add")
     products = emitter.emit(ops.OPS[multiply], a, b, type=dense(a.type, shape, order=order))
     total = Value(dense(a.type, shape[:inner] + shape[inner + 1 :])) if is_half else result
     emitter.define(total, ops.REDUCE, products, combine=ops.OPS[add], axes=(inner,))

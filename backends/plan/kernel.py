@@ -333,7 +333,7 @@ def identity(combine: Op, dtype: np.dtype[Any]) -> np.generic:
         bound = -np.inf if lowest else np.inf
         return dtype.type(complex(bound, bound) if dtype.kind == "c" else bound)
     assert combine.ufunc is not None
-    return np.array(combine.ufunc.identity).astype(dtype)[()]
+    return np.array([combine.ufunc.identity]).astype(dtype)[0]
 
 
 def walk_statements(body: Iterable[Statement]) -> Iterator[Statement]:

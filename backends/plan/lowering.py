@@ -95,6 +95,8 @@ class Lowering:
         terms, dtype = self._terms, node.result.type.dtype
         if node.op is ops.IOTA:
             return terms.index(indexing.at([node.kwargs["size"]], position)[0])
+        if node.op is ops.CONCATENATE:
+            return self._choose_piece(node, position)
         operands = [self._element(*read) for read in indexing.reads(node, position, self._locate)]
         if node.op is SELECT:
             return terms.select(operands[0], terms.cast(operands[1], dtype), operands[2])
@@ -102,17 +104,33 @@ class Lowering:
             return terms.compute(node.op, operands, dtype)
         if node.op is ops.REDUCE:
             return self._fold(node, operands)
-        if node.op is ops.CONCATENATE:
-            along, chosen = position[node.kwargs["axis"]], None
-            for (piece, start), term in reversed(list(zip(indexing.pieces(node), operands))):
-                length = piece.type.shape[node.kwargs["axis"]]
-                if chosen is not None and length != 0:
-                    is_inside = terms.holds(sizes.less(along, start + length))
-                    chosen = terms.select(is_inside, term, chosen, in_range=False)
-                elif length != 0:
-                    chosen = term
-            return chosen or operands[0]
         return terms.cast(operands[0], dtype)
+
+    def _choose_piece(self, node: Node, position: Position) -> Term:
+        """Along the fastest axis only one piece is read; the loop is later cut where they meet.
+
+        Along another, each piece is read at its nearest row, which keeps branches out of the loop.
+        """
+        terms, axis, kind = self._terms, node.kwargs["axis"], node.result.type
+        pieces = [(p, start, p.type.shape[axis]) for p, start in indexing.pieces(node)]
+        pieces = [piece for piece in pieces if piece[2] != 0] or pieces[:1]
+        clamps = self._target.splits_borders and axis != indexing.memory_order(kind)[-1]
+        clamps = clamps and all(sizes.nonnegative(length - 1) for _, _, length in pieces)
+        chosen = None
+        for piece, start, length in reversed(pieces):
+            along = position[axis] - start
+            if clamps:
+                along = sizes.minimum(sizes.maximum(along, 0), length - 1)
+            term = self._element(piece, (*position[:axis], along, *position[axis + 1 :]))
+            is_inside = terms.holds(sizes.less(position[axis], start + length))
+            if chosen is None:
+                chosen = term
+            elif clamps and not isinstance(is_inside, ir.Constant):
+                chosen = terms.compute(ops.WHERE, (is_inside, term, chosen), kind.dtype)
+            else:
+                chosen = terms.select(is_inside, term, chosen, in_range=False)
+        assert chosen is not None
+        return chosen
 
     def _fold(self, node: Node, operands: list[Term]) -> Term:
         combine, dtype = node.kwargs["combine"], node.args[0].type.dtype
@@ -120,7 +138,7 @@ class Lowering:
         if indexing.masks(node):
             pairs = zip(operands[::2], operands[1::2])
             operands = [self._terms.select(mask, value, start) for value, mask in pairs]
-        if combine.name == "add" and dtype.kind in "fc":
+        if combine.name == "add" and dtype.kind in "fc" and not any(map(_is_square, operands)):
             operands.insert(0, start)  # a sum is never a negative zero
         fold = functools.partial(self._terms.compute, combine, dtype=dtype)
         return functools.reduce(lambda a, b: fold((a, b)), operands or [start])
@@ -247,7 +265,7 @@ class Lowering:
         """If one point writes what another reads, first put what the task reads in temporaries."""
         if not node.writes or not task.axes:
             return [task]
-        tangled = {
+        tangled: set[Term] = {
             term
             for term in task.terms
             if isinstance(term, ir.Load)
@@ -295,6 +313,11 @@ def _spillable(output: Output, tangled: set[Term]) -> list[Term]:
     """The tangled terms of an output. A place's value depends on order, and is never tangled."""
     counts_points = any(isinstance(term, Prefix) for term in ir.walk_terms([output.value]))
     return [t for t in output.terms if t in tangled and not (counts_points and t is output.value)]
+
+
+def _is_square(term: Term) -> bool:
+    is_product = isinstance(term, ir.Compute) and term.op.name in ("multiply", "square")
+    return is_product and term.operands[0] is term.operands[-1] and term.dtype.kind == "f"
 
 
 def _allocate(array: Value, node: Node) -> Node:

@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 
 from framefuse.backends.plan.memory import Memory, is_array
-from framefuse.backends.plan.rewriting import Emitter, Origins, dense, replace_nodes
+from framefuse.backends.plan.rewriting import Emitter, Origins, dense, regions, replace_nodes
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Node, Value
 from framefuse.graph.sizes import AXES, Condition, Size, Symbol
@@ -50,7 +50,7 @@ class _Predicator:
         self._equal_counts: dict[Symbol, Size] = {}
         self._region_end = {
             node: memory.position[region.nodes[-1]]
-            for region in [graph.body, *(n.region for n in graph.body.walk() if n.region)]
+            for region in regions(graph)
             for node in region.nodes
         }
         self._rules: dict[ops.Op, Callable[[Node, Emitter], bool]] = {

@@ -28,7 +28,7 @@ class Memory:
         self.operands: dict[Node, list[Value]] = {}
         self.serial: dict[Value, int] = {}  # in order of definition
         self.last_use: dict[Value, int] = {}
-        self.binder: dict[Symbol, list[Node]] = defaultdict(list)  # one for each scope
+        self._binds: dict[Node | None, list[Symbol]] = defaultdict(list)
         self._overlapping = graph.overlapping
         self._defined: dict[Value, int] = {}
         self._base: dict[Value, Value] = {}
@@ -45,14 +45,14 @@ class Memory:
         self._clobbers: dict[Value, list[int]] = {}
         self._visit(graph.body, ())
 
-    def _visit(self, region: Region, loops: tuple[Node, ...]) -> None:
+    def _visit(self, region: Region, loops: tuple[Node, ...], owner: Node | None = None) -> None:
         outer_symbols = len(self._in_scope)
-        self._define(region.params, None)
+        self._define(region.params, None, owner)
         for node in region.nodes:
             self._loops[node] = loops
             self._record(node)
             if node.region is not None:
-                self._visit(node.region, (*loops, node) if node.op is ops.LOOP else loops)
+                self._visit(node.region, (*loops, node) if node.op is ops.LOOP else loops, node)
                 self._end[node] = len(self.position)
             self._define(node.results, node)
         while len(self._in_scope) > outer_symbols:
@@ -85,7 +85,9 @@ class Memory:
             self._incoming.setdefault(param, []).append(value)
             self._meeting[param] = meeting
 
-    def _define(self, values: Iterable[Value], node: Node | None) -> None:
+    def _define(
+        self, values: Iterable[Value], node: Node | None, owner: Node | None = None
+    ) -> None:
         for value in values:
             self._defined[value], self.serial[value] = len(self.position), len(self.serial)
             if node is not None:
@@ -93,8 +95,7 @@ class Memory:
             for size in value.sizes():
                 if isinstance(size, Symbol) and size not in self._in_scope:
                     self._in_scope[size] = None
-                    if node is not None:
-                        self.binder[size].append(node)
+                    self._binds[node or owner].append(size)
 
     def base(self, value: Value) -> Value:
         return self._base.get(value, value)
@@ -103,8 +104,8 @@ class Memory:
         return self._defined.get(value, NEVER)
 
     def binds(self, node: Node) -> list[Symbol]:
-        found = (size for value in node.results for size in value.sizes())
-        return [s for s in found if isinstance(s, Symbol) and node in self.binder.get(s, ())]
+        """The symbols that a node binds, through its results or its region's parameters."""
+        return self._binds.get(node, [])
 
     def escapes(self, value: Value) -> bool:
         """Whether its base reaches a library call, a jump, an exit or a checkpoint."""

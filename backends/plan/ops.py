@@ -17,6 +17,7 @@ check may stand in for any later check that has the same checkpoint.
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import attrs
 
@@ -41,17 +42,28 @@ class Checkpoint:
 
     given: the original values that the operands of the CHECKPOINT node stand for.
     following: for a library call, the node after it.
+    stale: how many pairs of operands come before those. Each is an array that the planned graph has
+        not kept up to date, and the array that holds its contents.
     """
 
     graph: Graph
     node: Node
     given: tuple[Value, ...]
     following: Node | None = None
+    stale: int = 0
 
     @functools.cached_property
     def resume(self) -> replay.Replay:
         """`resume(*values)`, when a primitive has failed."""
-        return replay.resume_function(self.graph, self.node, self.given)
+        resume = replay.resume_function(self.graph, self.node, self.given)
+
+        def refresh_and_resume(*values: Any) -> tuple[Any, ...]:
+            pairs, given = values[: 2 * self.stale], values[2 * self.stale :]
+            for array, contents in zip(pairs[::2], pairs[1::2]):
+                array[...] = contents
+            return resume(*given)
+
+        return refresh_and_resume if self.stale else resume
 
     @functools.cached_property
     def resume_raising(self) -> replay.Replay:

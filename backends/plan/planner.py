@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from framefuse.backends.plan import simplify
+from framefuse.backends.plan import loops, simplify
 from framefuse.backends.plan.assembly import assemble
 from framefuse.backends.plan.bounds import check_indices
 from framefuse.backends.plan.checkpoints import Checkpoints
@@ -19,6 +19,8 @@ from framefuse.backends.plan.masks import predicate_masks
 from framefuse.backends.plan.memory import Memory, is_array
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.plan.printer import format_plan
+from framefuse.backends.plan.reuse import reuse_buffers
+from framefuse.backends.plan.rewriting import regions
 from framefuse.backends.plan.target import Target
 from framefuse.backends.plan.tasks import Task
 from framefuse.backends.plan.terms import Terms
@@ -40,13 +42,18 @@ def plan(traced: Graph, target: Target) -> Graph:
         check_indices(graph, Memory(graph), origins)
     checkpoints = Checkpoints(traced, origins)
     checkpoints.place(graph, Memory(graph))
-    if present & {ops.ASSIGN, ops.PLACE}:
+    if present >= {ops.LOOP, ops.ASSIGN}:
+        loops.alternate_buffers(graph)
+    if present & {ops.ASSIGN, ops.PLACE, ops.SCATTER}:
         simplify.renew_updated_arrays(graph, Memory(graph))
     simplify.merge_repeated_work(graph, Memory(graph))
     simplify.remove_unused(graph, Memory(graph))
+    if ops.LOOP in present:
+        loops.hoist_invariants(graph, Memory(graph))
     _Scheduler(graph, target).run()
     simplify.remove_unused(graph, Memory(graph))
     checkpoints.settle(graph)
+    reuse_buffers(graph)
     stats.bump("kernels", sum(node.op is KERNEL for node in graph.body.walk()))
     stats.bump("library_calls", sum(map(is_library_call, graph.body.walk())))
     if logs.enabled("fusion"):
@@ -72,9 +79,9 @@ class _Scheduler:
         self._target, self._memory, self._terms = target, Memory(graph), Terms()
         lowering = Lowering(self._memory, self._terms, target)
         lowered = {node: lowering.steps(node) for node in graph.body.walk()}
-        regions = [graph.body, *(node.region for node in lowered if node.region)]
         self._steps: dict[Region, list[Step]] = {
-            region: [step for node in region.nodes for step in lowered[node]] for region in regions
+            region: [step for node in region.nodes for step in lowered[node]]
+            for region in regions(graph)
         }
         self._users: dict[object, set[Step]] = defaultdict(set)
         for step in itertools.chain(*self._steps.values()):

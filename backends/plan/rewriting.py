@@ -10,7 +10,7 @@ import numpy as np
 
 from framefuse.graph import ops
 from framefuse.graph.builder import Builder
-from framefuse.graph.ir import Node, Region, Value, map_leaves
+from framefuse.graph.ir import Graph, Node, Region, Value, map_leaves
 from framefuse.graph.sizes import Size
 from framefuse.graph.types import ArrayType, contiguous_strides
 
@@ -52,6 +52,10 @@ def dense(
     dtype = model.dtype if dtype is None else np.dtype(dtype)
     strides = contiguous_strides(shape, order)
     return attrs.evolve(model, dtype=dtype, shape=tuple(shape), strides=strides, writeable=True)
+
+
+def regions(graph: Graph) -> list[Region]:
+    return [graph.body, *(node.region for node in graph.body.walk() if node.region)]
 
 
 def replace_nodes(

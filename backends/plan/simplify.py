@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from framefuse.backends.plan import indexing
+from framefuse.backends.plan.indexing import Position
 from framefuse.backends.plan.memory import Memory, is_array, mentioned_symbols
 from framefuse.backends.plan.ops import CHECKPOINT, KERNEL
-from framefuse.backends.plan.rewriting import SELECT, rename_operands
+from framefuse.backends.plan.rewriting import SELECT, Emitter, dense, rename_operands
 from framefuse.graph import ops
 from framefuse.graph.ir import Graph, Node, Region, Value
-from framefuse.graph.sizes import AXES, Symbol
+from framefuse.graph.sizes import AXES, Size, Symbol
 
 _RENEWABLE = (ops.EMPTY, ops.IOTA, ops.GATHER, ops.REDUCE, ops.CONCATENATE, ops.PACK)
 
@@ -58,8 +60,12 @@ def renew_updated_arrays(graph: Graph, memory: Memory) -> None:
             renamed[old], last_use[new] = new, last_use.get(old, 0)
 
         for node in region.nodes:
+            position = memory.position[node]
             if not renamed.keys().isdisjoint(memory.operands[node]):
                 rename_operands(node, current)
+            if node.op is ops.SCATTER and node.args[0] in views:
+                *preparation, node = _scatter_as_masked(node, memory) or [node]
+                nodes += preparation
             target = base.get(node.args[0], node.args[0]) if node.op is ops.ASSIGN else None
             if target not in views or not _is_whole(node.args[0], target, views[target]):
                 add(node)
@@ -70,11 +76,51 @@ def renew_updated_arrays(graph: Graph, memory: Memory) -> None:
                 renew(target, SELECT, (node.kwargs["where"], node.args[1], target), node)
             else:
                 renew(target, ops.CAST, node.args[1:], node)
-            for view in _still_used(views.pop(target), last_use, memory.position[node]):
+            for view in _still_used(views.pop(target), last_use, position):
                 renew(view.result, view.op, (current(view.args[0]),), view)
         region.nodes = nodes
 
     visit(graph.body)
+
+
+def _scatter_as_masked(node: Node, memory: Memory) -> list[Node] | None:
+    """`t[arange(n), columns] = x`, one element of each row, as an assignment through a mask."""
+    target, source, *indices = node.args
+    rank, shape = target.type.ndim, target.type.shape
+    padded = tuple(node.kwargs["shape"]) + (1,) * (len(node.kwargs["shape"]) < rank)
+    if rank < 2 or padded != (*shape[:-1], 1) or node.kwargs.get("combine") is not None:
+        return None
+    point = tuple(0 if n == 1 else axis for axis, n in zip(AXES, node.kwargs["shape"]))
+    rows = [_as_size(index, point, memory) for index in indices[:-1]]
+    if rows != list(point[: rank - 1]) or not isinstance(indices[-1], Value):
+        return None
+    emitter = Emitter(node)
+
+    def by_row(item: Any) -> Any:
+        index = indexing.broadcast(item, point)[1]
+        return emitter.view(item, padded, index) if is_array(item) else item
+
+    columns = by_row(indices[-1])
+    columns = emitter.emit(ops.CAST, columns, type=dense(target.type, padded, np.int64))
+    every = emitter.emit(ops.IOTA, size=AXES[0], type=dense(target.type, shape[-1:], np.int64))
+    mask = emitter.emit(ops.OPS["equal"], every, columns, type=dense(target.type, shape, np.bool_))
+    values = by_row(source)
+    chosen = emitter.emit(ops.WHERE, mask, values, target, type=target.type)
+    emitter.emit(ops.ASSIGN, target, chosen)
+    return emitter.nodes
+
+
+def _as_size(index: Any, position: Position, memory: Memory) -> Size | None:
+    """An index of a scatter at a position, if it is not data."""
+    if not isinstance(index, Value):
+        return indexing.at([index], position)[0]
+    index, position = indexing.broadcast(index, position)
+    node = memory.producer.get(index)
+    if node is None or not is_array(index) or memory.clobbers(index):
+        return None
+    if node.op is ops.VIEW:
+        return _as_size(*indexing.through_view(node, position), memory)
+    return indexing.at([node.kwargs["size"]], position)[0] if node.op is ops.IOTA else None
 
 
 def _is_whole(array: Value, base: Value, views: list[Node]) -> bool:
@@ -109,21 +155,26 @@ def merge_repeated_work(graph: Graph, memory: Memory) -> None:
             return False
         if not is_view and any(is_array(v) and memory.clobbers(v) for v in node.results):
             return False
-        kinds = [(value.type, value.size) for value in node.results]
+        kinds: list[Any] = [(value.type, value.size) for value in node.results]
+        if node.op is ops.REDUCE and is_array(node.result):
+            kinds = []  # with or without the reduced axes
         key = _hashable((node.op, node.args, tuple(node.kwargs.items()), kinds))
         earlier, place = seen.get(key, (node, None))
         since = memory.position[earlier]
         sources = [] if is_view else filter(is_array, memory.operands[node])
         if place in open_regions and all(memory.is_unchanged(v, since, node) for v in sources):
-            if not any(map(memory.escapes, node.results)) or (is_view and _is_internal(node)):
-                renamed.update(zip(node.results, earlier.results))
-                return True
+            if not passed_on.isdisjoint(node.results):
+                return False
+            if not is_view and any(map(memory.escapes, node.results)):
+                return False
+            if node.op is ops.REDUCE and node.result.type != earlier.result.type:
+                _read_from(node, earlier.result)
+                return False
+            renamed.update(zip(node.results, earlier.results))
+            return True
         else:
             seen[key] = node, region
         return False
-
-    def _is_internal(view: Node) -> bool:
-        return view.result not in passed_on
 
     def visit(region: Region) -> None:
         open_regions.add(region)
@@ -147,7 +198,14 @@ def merge_repeated_work(graph: Graph, memory: Memory) -> None:
     visit(graph.body)
 
 
-def _hashable(item: Any) -> Hashable:
+def _read_from(reduce: Node, result: Value) -> None:
+    """Make a reduction a copy of the result of another that keeps or drops the reduced axes."""
+    kept = iter(axis for axis, n in zip(AXES, reduce.result.type.shape) if n != 1)
+    index = [0 if extent == 1 else next(kept) for extent in result.type.shape]
+    reduce.op, reduce.args, reduce.kwargs = ops.GATHER, (result, *index), {}
+
+
+def _hashable(item: Any) -> Any:
     """Constants are told apart by type and bits, unlike 0.0 and -0.0 or 1 and True by `==`."""
     if type(item) in (tuple, list):
         return tuple(map(_hashable, item))

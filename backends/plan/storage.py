@@ -122,7 +122,7 @@ class Storage:
                 expiry = min(expiry, known.expiry)
             if node.op.kind is not ops.Kind.VIEW:
                 expiry = min(expiry, memory.next_write(array, position))
-        cost += _COSTS.get(node.op.name, 1) + max(len(arrays) - 1, 0)
+        cost += cost_of(node.op) + max(len(arrays) - 1, 0)
         if node.op is ops.REDUCE:
             cost *= sizes.estimate(indexing.reduced_count(node))
         if depth < _MAX_DEPTH or node.op.kind is ops.Kind.VIEW:
@@ -234,6 +234,10 @@ class Storage:
             return self._unknown_indices.setdefault(read, Symbol())
 
         return locate
+
+
+def cost_of(op: ops.Op) -> int:
+    return _COSTS.get(op.name, 1)
 
 
 def _count(array: Value) -> int:

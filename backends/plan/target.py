@@ -7,6 +7,7 @@ from collections.abc import Callable
 import attrs
 
 from framefuse.graph.ir import Node
+from framefuse.graph.ops import OPS, Op
 
 
 @attrs.frozen
@@ -25,6 +26,8 @@ class Target:
     unroll_limit: reductions over at most this many elements become plain expressions.
     scalar_limit: arrays of at most this many elements are computed by scalar primitives.
     matmul_limit: matrix products of at most this many multiplications become reductions.
+    inlines_matmul: which larger ones do too.
+    matmul_product: the elementwise op that multiplies in those, so that a renderer can tell them.
     splits_borders: whether to peel the ends off an innermost loop, so that the rest is free of the
         conditions, clamps and remainders that pads, rolls and concatenations bring.
     """
@@ -37,4 +40,6 @@ class Target:
     unroll_limit: int = 8
     scalar_limit: int = 4
     matmul_limit: int = 2048
+    inlines_matmul: Callable[[Node], bool] = lambda matmul: False
+    matmul_product: Op = OPS["multiply"]
     splits_borders: bool = True

@@ -41,7 +41,9 @@ class Terms:
         return self._once(ir.Constant, value, key=(value.dtype, value.tobytes()))
 
     def scalar(self, item: Any) -> Term:
-        return self._once(ir.Scalar, item) if isinstance(item, Value) else self.constant(item)
+        if not isinstance(item, Value):
+            return self.constant(item)
+        return self.index(item.size) if isinstance(item.size, int) else self._once(ir.Scalar, item)
 
     def index(self, size: Size) -> Term:
         if isinstance(size, ir.Indirect):

@@ -46,7 +46,7 @@ def write_kernel(out: Writer, node: Node) -> None:
     name, code = out.program.kernel(kernel, serial=out.mode.in_task)
     if costs.fixed_cost(node) is None:
         out.spend(out.size(costs.array_work(node)))
-    arguments = list(map(out.name, (*kernel.arrays, *kernel.scalars, *kernel.symbols)))
+    arguments = list(map(out.name, (*node.args, *kernel.symbols)))
     arguments += [f"&{out.define(result)}" for result in node.results]
     out.line(f"status |= {name}({', '.join(arguments)});")
     if "ff_malloc" in code.source:

@@ -28,7 +28,7 @@ config.watch("num_threads", lambda _: _engine.set_thread_count(cpu.thread_count(
 def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, ...]]:
     planned = plan(graph, Target(supports=_supports))
     interchange_loops(planned)
-    program = Program(planned)
+    program = Program(planned, graph)
     nodes.write_entry(program)
     source = program.source()
     logs.log("output_code", "%s:\n%s", graph.name, source)

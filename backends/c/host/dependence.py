@@ -86,9 +86,16 @@ def _direct_accesses(node: Node, extents: Extents) -> Iterator[Access]:
         kernel = node.kwargs["kernel"]
         loops = [kernel, *(each for each in kernel.statements if isinstance(each, kernel_ir.Loop))]
         extents = {**extents, **{axis.index: axis.extent for each in loops for axis in each.axes}}
-        for item in (*kernel.terms, *kernel.statements):
-            if isinstance(item, kernel_ir.Load | kernel_ir.Store) and item.array in kernel.arrays:
-                yield Access(item.array, item.index, isinstance(item, kernel_ir.Store), extents)
+        passed = dict(zip(kernel.arrays, node.args))
+        for item in loads_and_stores(kernel):
+            yield Access(passed[item.array], item.index, isinstance(item, kernel_ir.Store), extents)
+
+
+def loads_and_stores(kernel: kernel_ir.Kernel) -> list[kernel_ir.Load | kernel_ir.Store]:
+    """Those on arrays of the graph."""
+    items = (*kernel.terms, *kernel.statements)
+    found = [item for item in items if isinstance(item, kernel_ir.Load | kernel_ir.Store)]
+    return [item for item in found if item.array in kernel.arrays]
 
 
 def prove_independent(

@@ -61,20 +61,21 @@ def _plan_sharing(out: Writer, loop: Node) -> _Sharing | None:
     assert loop.region is not None
     if not out.mode.may_share or not dependence.is_self_contained(loop):
         return None
-    nodes, work = list(loop.region.walk()), costs.likely_work(loop, out.knows)
+    nodes, count = list(loop.region.walk()), costs.trips(loop)
+    assert count is not None
     has_kernels = any(node.op is plan_ops.KERNEL for node in nodes)
-    enough_passes = _LEAST_PASSES_OVER_KERNELS if has_kernels else 2
-    if sizes.estimate(costs.trips(loop)) < enough_passes or not _may_reach(
-        out, work - _LEAST_SHARED_WORK
-    ):  # type: ignore[arg-type]
+    if sizes.estimate(count) < (_LEAST_PASSES_OVER_KERNELS if has_kernels else 2):
+        return None
+    work = costs.likely_work(loop, out.knows)
+    if not _may_reach(out, work - _LEAST_SHARED_WORK):
         return None
     assumed = Assumptions(loop, out.knows, by_pass=False)
     views, may_alias = out.program.lifetimes.views, out.program.aliases.may_alias
     independence = dependence.prove_independent(loop, views, may_alias, out.knows, assumed.simplify)
     if independence is None:
         return None
-    may_fail = any(node.on_error is not None and node not in assumed.settled for node in nodes)
-    saved = independence.written if may_fail else None
+    checks = {node for node in nodes if node.on_error} - assumed.settled - out.program.may_wrap
+    saved = independence.written if checks else None
     surplus = work - _LEAST_SHARED_WORK - _COPY_COST * sum(array.type.size for array in saved or ())
     if not all(map(_is_dense, saved or ())) or not _may_reach(out, surplus):
         return None

@@ -12,6 +12,7 @@ from framefuse.backends.c import kernels
 from framefuse.backends.c.host.float_checks import find_float_checks
 from framefuse.backends.c.host.lifetimes import Lifetimes
 from framefuse.backends.c.host.sites import Sites
+from framefuse.backends.c.host.wraparound import may_wrap
 from framefuse.backends.plan.kernel import Kernel
 from framefuse.graph.aliases import Aliases
 from framefuse.graph.ir import Graph, Node, Value
@@ -20,8 +21,9 @@ ENTRY = "framefuse_entry"
 
 
 class Program:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, traced: Graph) -> None:
         self.graph = graph
+        self.may_wrap = may_wrap(graph, traced, self.users)
         self.lifetimes = Lifetimes(graph)
         self.float_checks = find_float_checks(graph)
         self.sites = Sites(graph.inputs)

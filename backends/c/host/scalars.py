@@ -97,7 +97,7 @@ def _write_float_check(out: Writer, node: Node, check: FloatCheck) -> None:
 
 def write_checked(out: Writer, node: Node) -> None:
     operands = [out.scalar(operand) for operand in node.args]
-    if out.mode.settles(node):
+    if out.mode.settles(node) or node in out.program.may_wrap:
         plain = ops.OPS[node.op.name.removeprefix("checked_")]
         out.define(node.result, kernels.expression(plain, operands, [_INT64, _INT64], _INT64))
     else:

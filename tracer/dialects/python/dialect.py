@@ -229,7 +229,7 @@ def _result_types(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
                 result = target(*some_args, **some_kwargs)
         except TypeError as error:
             raise WouldRaise(str(error)) from None
-        except (ValueError, ArithmeticError):
+        except (ValueError, ArithmeticError, MemoryError):
             continue
         if all(type(leaf) in PYTHON_SCALARS for leaf in leaves(result)):
             return map_leaves(lambda leaf: ScalarType(type(leaf)), result)

@@ -25,6 +25,8 @@ EXACT_FLOAT = define("exact_float", Kind.SCALAR, can_fail=True)
 EXACT_DIFFERENCE = define("exact_difference", Kind.SCALAR)
 # complex_divide(a, b): by Python's algorithm, for b other than zero.
 COMPLEX_DIVIDE = define("complex_divide", Kind.SCALAR)
+# real_over_complex(x, b): the same for a float, as from Python 3.14.
+REAL_OVER_COMPLEX = define("real_over_complex", Kind.SCALAR)
 # libm(*floats, function=): that function of C's math library. Like Python's `math`, it fails if
 # it makes a NaN of numbers, or an infinity of finite numbers.
 LIBM = define("libm", Kind.SCALAR, can_fail=True)

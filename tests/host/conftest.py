@@ -28,4 +28,4 @@ def hand_overs(monkeypatch):
 def generated(caplog):
     """A function that gives the C source of the latest graph."""
     caplog.set_level(logging.DEBUG, "framefuse.output_code")
-    return lambda: caplog.records[-1].getMessage().partition("#endif\n#endif")[2]
+    return lambda: caplog.records[-1].getMessage()

@@ -16,6 +16,8 @@ from framefuse.graph.types import BOOL, INT, ScalarType
 from framefuse.graph.verify import verify
 from framefuse.tracer.dialects.python import DIALECT, range_length, select
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # ~True, complex(1j, 1j)
+
 SAMPLES = {
     bool: [False, True],
     int: [0, 1, -1, 2, -7, 63, 64, 2**31, 2**53 + 1, 2**62, 2**63 - 1, -(2**63)],

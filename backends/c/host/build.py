@@ -30,9 +30,9 @@ def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, .
     interchange_loops(planned)
     program = Program(planned, graph)
     nodes.write_entry(program)
-    source = program.source()
-    logs.log("output_code", "%s:\n%s", graph.name, source)
-    library = build_library(source, (*kernels.FLAGS, *(_FASTMATH if fastmath else ())))
+    units = program.units(cpu.usable_cores())
+    logs.log("output_code", "%s:\n%s", graph.name, "\n".join(units))
+    library = build_library(units, (*kernels.FLAGS, *(_FASTMATH if fastmath else ())))
     return program.sites.function(library.address(ENTRY), program.cell_count, graph, library)
 
 

@@ -159,7 +159,7 @@ def _write_vector_loop(out: Writer, loop: Node, landing: Landing, end: str) -> N
         _write_body(out, loop, landing)
     out.line(f"{position} = ff_size_max({position}, {end});")
     if uses_flags:
-        out.line("status |= ff_float_errors();")
+        out.line("status |= ff_take_float_errors();")
 
 
 def _write_body(out: Writer, loop: Node, landing: Landing) -> None:

@@ -1,4 +1,4 @@
-"""One translation unit, and what is known of the planned graph that it is written from."""
+"""The source of a library, and what is known of the planned graph that it is written from."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from framefuse.graph.aliases import Aliases
 from framefuse.graph.ir import Graph, Node, Value
 
 ENTRY = "framefuse_entry"
+_UNNAMED = "unnamed_kernel"
+_SHORTEST_UNIT = 6000  # characters that are worth another run of the compiler
 
 
 class Program:
@@ -28,7 +30,9 @@ class Program:
         self.float_checks = find_float_checks(graph)
         self.sites = Sites(graph.inputs)
         self.definitions: list[str] = []
-        self._kernels: dict[tuple[Kernel, bool], tuple[str, kernels.KernelCode]] = {}
+        self._rendered: dict[tuple[Kernel, bool], kernels.KernelCode] = {}
+        self._kernel_names: dict[str, str] = {}  # by source
+        self._outlined: list[str] = []
         self._serials: dict[str, itertools.count[int]] = defaultdict(itertools.count)
 
     def fresh(self, prefix: str) -> str:
@@ -54,17 +58,27 @@ class Program:
         return len(self.graph.inputs) + 2 * (len(self.lifetimes.held) + self.sites.most_operands)
 
     def kernel(self, kernel: Kernel, *, serial: bool) -> tuple[str, kernels.KernelCode]:
-        """The name and code of a kernel, which is defined on first use."""
-        if (kernel, serial) not in self._kernels:
-            name = self.fresh("kernel")
-            code = kernels.render_kernel(kernel, name, serial=serial)
-            self._kernels[kernel, serial] = name, code
-            self.definitions.append(code.source)
-        return self._kernels[kernel, serial]
+        """The name and code of a kernel. It is defined on first use, and equal ones only once."""
+        if (kernel, serial) not in self._rendered:
+            code = kernels.render_kernel(kernel, _UNNAMED, serial=serial, exported=True)
+            self._rendered[kernel, serial] = code
+        code = self._rendered[kernel, serial]
+        if code.source not in self._kernel_names:
+            name = self._kernel_names[code.source] = self.fresh("kernel")
+            declared = code.source if code.inline else code.prototype
+            self.definitions.append(declared.replace(_UNNAMED, name))
+            if not code.inline:
+                self._outlined.append(code.source.replace(_UNNAMED, name))
+        return self._kernel_names[code.source], code
 
-    def source(self) -> str:
-        body = "\n".join(self.definitions)
-        return "\n".join([_abi(), kernels.prelude(body), body])
+    def units(self, most: int) -> list[str]:
+        """Source of about equal lengths, to be compiled side by side if there is enough of it."""
+        host = "\n".join(self.definitions)
+        count = min(most, 1 + sum(map(len, [host, *self._outlined])) // _SHORTEST_UNIT)
+        bodies = [host] + [""] * (count - 1)
+        for source in sorted(self._outlined, key=len, reverse=True):
+            bodies[bodies.index(min(bodies, key=len))] += "\n" + source
+        return ["\n".join([_abi(), kernels.prelude(body), body]) for body in bodies if body]
 
 
 @functools.cache

@@ -34,6 +34,7 @@ CHECKED: dict[Op, str] = {
 TOTAL: dict[Op, str] = {
     python_ops.EXACT_DIFFERENCE: "ff_python_exact_difference",
     python_ops.COMPLEX_DIVIDE: "ff_python_complex_divide",
+    python_ops.REAL_OVER_COMPLEX: "ff_python_real_over_complex",
 }
 # An infinite result of these is a division by zero if that operand is zero; for None, always.
 _POLES = {

@@ -131,7 +131,10 @@ def compare_complex(builder: Builder, name: str, a: Operand, b: Operand) -> Oper
 
 def complex_arithmetic(builder: Builder, name: str, a: Operand, b: Operand) -> Operand:
     """By "add", "subtract", "multiply" or "divide"."""
-    if _KEEPS_REALS and class_of(a) is not complex and name != "divide":
+    if _KEEPS_REALS and class_of(a) is not complex:
+        if name == "divide":
+            require_nonzero(builder, b)
+            return builder.emit(python_ops.REAL_OVER_COMPLEX, to_float(builder, a), b, type=COMPLEX)
         real, imaginary = parts(builder, b)
         if name != "add":
             scale = a if name == "multiply" else -1.0

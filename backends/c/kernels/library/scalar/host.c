@@ -60,6 +60,15 @@ FF_INLINE ff_c128 ff_python_complex_divide(ff_c128 a, ff_c128 b) {
   return (ff_c128){(a.re * ratio + a.im) / scale, (a.im * ratio - a.re) / scale};
 }
 
+FF_INLINE ff_c128 ff_python_real_over_complex(double a, ff_c128 b) {
+  if (__builtin_isgreaterequal(__builtin_fabs(b.re), __builtin_fabs(b.im))) {
+    double ratio = b.im / b.re, scale = b.re + b.im * ratio;
+    return (ff_c128){a / scale, -a * ratio / scale};
+  }
+  double ratio = b.re / b.im, scale = b.re * ratio + b.im;
+  return (ff_c128){a * ratio / scale, -a / scale};
+}
+
 /* A number that compares with `limit` as hypot(x, y) does. The squares decide unless it is close. */
 FF_INLINE double ff_hypot_beside(double x, double y, double limit) {
   if (limit > 1e-100 && limit < 1e100) {

@@ -29,6 +29,10 @@ class TypeMismatch(AssertionError):
     """An object is not what the type of its value says."""
 
 
+def _quiet(function: Callable[[float], float]) -> Callable[..., Any]:
+    return np.errstate(all="ignore")(np.vectorize(function, [float]))
+
+
 def _lgamma(x: float) -> float:
     return math.inf if x <= 0 and x % 1 == 0 else math.lgamma(x)
 
@@ -49,9 +53,9 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "real": np.real,
     "imag": np.imag,
     "make_complex": np.vectorize(complex, [complex]),
-    "erf": np.vectorize(math.erf, [float]),
-    "erfc": np.vectorize(math.erfc, [float]),
-    "lgamma": np.vectorize(_lgamma, [float]),
+    "erf": _quiet(math.erf),
+    "erfc": _quiet(math.erfc),
+    "lgamma": _quiet(_lgamma),
 }
 
 
@@ -158,7 +162,8 @@ class Interpreter:
             return self._strided(x, kind)
         positions = [np.asarray(self.size(item, shape)) for item in index]
         _expect(all(map(_in_range, positions, x.shape)), node.result, "out of range")
-        view = self._strided(x[(*(int(p.flat[0]) for p in positions), ...)], kind)
+        origin: Any = (*(int(p.flat[0]) for p in positions), ...)
+        view = self._strided(x[origin], kind)
         _expect(
             view.tobytes() == np.broadcast_to(x[(*positions,)], shape).tobytes(), node.result, x
         )

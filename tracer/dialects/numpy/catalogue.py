@@ -10,10 +10,10 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from framefuse.tracer.dialects.numpy.operators import IN_PLACE
-from framefuse.tracer.dialects.numpy.views import set_shape
 
 SUBMODULES = ("linalg", "fft", "random", "lib.stride_tricks", "lib.scimath")
 _BUILTINS = (len, abs, divmod, pow, round, bool, int, float, complex, getattr, setattr)
@@ -29,7 +29,7 @@ REFUSED = frozenset(
     load save savez savez_compressed savetxt loadtxt genfromtxt fromfile fromregex from_dlpack bmat
     seterr geterr seterrcall geterrcall setbufsize getbufsize set_printoptions get_printoptions
     printoptions array2string array_repr array_str info show_config show_runtime get_include test
-    frompyfunc fromfunction apply_along_axis apply_over_axes nested_iters
+    frompyfunc fromfunction apply_along_axis apply_over_axes mask_indices nested_iters
     ndarray.tofile ndarray.dump ndarray.resize ndarray.setflags
     random.get_bit_generator random.set_bit_generator random.spawn
     """.split()
@@ -72,12 +72,32 @@ class Entry(NamedTuple):
         return self.name in _VALUE_TYPED or self.name.startswith("lib.scimath.")
 
     @property
+    def is_scalar_type(self) -> bool:
+        return isinstance(self.twin, type) and issubclass(self.twin, np.generic)
+
+    @property
     def is_folded(self) -> bool:
-        if isinstance(self.twin, type) and issubclass(self.twin, np.generic):
+        if self.library != "numpy":
+            return False
+        if self.is_scalar_type:
             return self.twin is not np.datetime64  # which can read the clock
         if self.name.startswith(("operator.", "ndarray.")):
             return self.name not in _MUTATORS and self.name not in REFUSED
         return isinstance(self.twin, np.ufunc) or self.name in _FOLDED
+
+
+@attrs.frozen
+class MethodCall:
+    """Calls the method of that name on its first argument, an object of unknown class."""
+
+    name: str
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(owner, self.name)(*args, **kwargs)
 
 
 def is_plain_constant(constant: Any) -> bool:
@@ -106,8 +126,9 @@ def identify(target: Any) -> Entry | None:
     if cls is types.BuiltinFunctionType and type(target.__self__) is np.ufunc:
         owner = _ufunc(target.__self__)
         return owner and Entry(f"{owner.name}.{target.__name__}", target)
-    if target is set_shape:
-        return Entry("set_shape", target)
+    if cls is MethodCall:
+        method = getattr(np.ndarray, target.name, None)
+        return _method(method, target.name) if callable(method) else None
     if not (cls in (type, types.BuiltinFunctionType) or _is_library_callable(target)):
         return None
     name = getattr(target, "__name__", "")
@@ -182,9 +203,7 @@ def written_arguments(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, An
     if name.startswith("operator."):
         return list(args[:1]) if name in IN_PLACE or name in _MUTATORS else []
     if name in _MUTATORS or name.endswith(".at") or name == "random.shuffle":
-        return (
-            [*args[:2], *kwargs.values()] if entry.is_random else list(args[:1] or kwargs.values())
-        )
+        return [*args[: 2 if entry.is_random else 1], *kwargs.values()]
     parameters = positional_parameters(twin)
     if name in SUBSCRIPTED:
         return []

@@ -333,13 +333,13 @@ def tri(xp: Namespace, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> 
 @expands("tril")
 def tril(xp: Namespace, m: Any, k: Any = 0) -> Term:
     m = _matrices(xp, m)
-    return xp.where(tri(xp, *m.shape[-2:], k, bool), m, m.dtype.type(0))
+    return xp.where(xp.tri(*m.shape[-2:], k, bool), m, m.dtype.type(0))
 
 
 @expands("triu")
 def triu(xp: Namespace, m: Any, k: Any = 0) -> Term:
     m = _matrices(xp, m)
-    return xp.where(tri(xp, *m.shape[-2:], xp.integer(k) - 1, bool), m.dtype.type(0), m)
+    return xp.where(xp.tri(*m.shape[-2:], xp.integer(k) - 1, bool), m.dtype.type(0), m)
 
 
 def _matrices(xp: Namespace, m: Any) -> Term:

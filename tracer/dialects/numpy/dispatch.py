@@ -19,7 +19,6 @@ from framefuse.tracer.dialects.numpy.library import library_call
 from framefuse.tracer.dialects.numpy.operators import IN_PLACE
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, Rule, apply_rule
 from framefuse.tracer.dialects.numpy.terms import Namespace, Term
-from framefuse.tracer.dialects.numpy.views import set_shape
 
 _NOT_FOLDED = object()
 # NumPy's functions that do not defer to CuPy, and raise when given its arrays.
@@ -50,10 +49,9 @@ class NumpyDialect:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        """As `Dialect.call`. After `setattr(x, "shape", ...)` the result takes the place of `x`."""
         args, kwargs = tuple(args), dict(kwargs)
-        if target is setattr:
-            target, args = _attribute_store(*args)
+        if target is setattr and args[1] not in ("real", "imag", "flat"):
+            raise NoRule(f"setting {args[1]!r} changes the type of an array")
         entry = _identify(target, args)
         if entry.name in IN_PLACE and type(args[0]) is list:
             raise NoRule("a list is changed in place")
@@ -68,8 +66,6 @@ class NumpyDialect:
             try:
                 return _expand(builder, entry, library, target, args, kwargs)
             except NoRule:
-                if target is set_shape:
-                    raise
                 return library_call(builder, entry, library, target, args, kwargs)
         except (NoRule, WouldRaise):
             del builder.nodes[mark:]
@@ -85,14 +81,6 @@ def _identify(target: Any, args: tuple[Any, ...]) -> Entry:
     if entry is None:
         raise NoRule(f"{getattr(target, '__qualname__', 'this object')} has no rule")
     return entry
-
-
-def _attribute_store(owner: Any, name: Any, value: Any) -> tuple[Any, tuple[Any, ...]]:
-    if name == "shape" and isinstance(owner, Value) and isinstance(owner.type, ArrayType):
-        return set_shape, (owner, value)
-    if name in ("real", "imag", "flat"):
-        return setattr, (owner, name, value)
-    raise NoRule(f"setting {name!r} changes the type of an array")
 
 
 def _fold(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,7 +101,8 @@ def _fold(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
 
 def _library(entry: Entry, values: Sequence[Value]) -> str:
     libraries = {value.type.library for value in values if isinstance(value.type, ArrayType)}
-    if entry.library == "numpy" and "cupy" in libraries and entry.name in _HOST_ONLY:
+    converts = entry.name in _HOST_ONLY or entry.is_scalar_type
+    if entry.library == "numpy" and "cupy" in libraries and converts:
         raise NoRule("NumPy does not convert a CuPy array")
     if entry.library == "cupy":
         libraries.add("cupy")

@@ -37,7 +37,7 @@ def resolve_slice(xp: Namespace, key: slice, length: Size) -> tuple[Size, Size, 
     if not any(isinstance(n, Expr) for n in (start, stop, step, length)):
         if step == 0:
             raise WouldRaise("a step of zero")
-        picked = range(length)[start:stop:step]  # type: ignore[arg-type]
+        picked = range(length)[start:stop:step]  # type: ignore[index]
         return (picked.start if picked else 0), (picked.step if picked else 1), len(picked)
     step = 1 if step is None else step
     forward = xp.settle(sizes.less(0, step), expect=sizes.estimate(step) >= 0)
@@ -259,7 +259,7 @@ def gather(
 
 def _refuse_empty(selection: Selection) -> None:
     sliced = (n for axis, n in enumerate(selection.shape) if axis not in selection.array_axes)
-    if 0 in sliced:
+    if selection.checked and any(sizes.hint(n) == 0 for n in sliced):
         raise NoRule("indices are checked although nothing is selected")
 
 

@@ -92,7 +92,9 @@ def iteration_order(operands: Sequence[Term], ndim: int) -> Order:
     voters = [(x, ndim - x.ndim, _slower(x)) for x in operands if x.ndim > 1]
 
     def moves(x: Term, axis: int) -> bool:
-        return axis >= 0 and x.shape[axis] != 1 and x.strides[axis] != 0
+        if axis < 0 or x.shape[axis] == 1:
+            return False
+        return sizes.hint(x.strides[axis]) != 0 or not x.xp.same(x.strides[axis], 0, expect=True)
 
     def votes(axis: int, other: int) -> list[bool]:
         return [

@@ -61,7 +61,10 @@ def library_call(
     values = [operand for operand in operands if isinstance(operand, Value)]
     memory = list(dict.fromkeys(v for v in values if not isinstance(v.type, ScalarType)))
     opaque = any(isinstance(v.type, ObjectType) and v.type.inert for v in memory)
-    written = leaves(catalogue.written_arguments(entry, args, kwargs))
+    changed = catalogue.written_arguments(entry, args, kwargs)
+    if entry.name == "random.shuffle" and any(type(item) is list for item in changed):
+        raise NoRule("a list is changed in place")
+    written = leaves(changed)
     writes = [value for value in memory if any(value is item for item in written)]
 
     if entry.name == "operator.getattr":

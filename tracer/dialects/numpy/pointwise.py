@@ -49,6 +49,8 @@ def select(xp: Namespace, condlist: Any, choicelist: Any, default: Any = 0) -> T
     if any(x.dtype != BOOL for x in conditions):
         raise NoRule("conditions that are not boolean")
     dtype = xp.common_dtype(*choices, result)
+    if dtype.kind in "iu" and any(x.is_weak and x.dtype != dtype for x in (*choices, result)):
+        raise NoRule("versions of NumPy differ on Python ints here")
     for condition, choice in zip(reversed(conditions), reversed(choices), strict=True):
         result = choose(xp, condition, choice.to(dtype), result.to(dtype))
     return arranged(xp.asarray(result), range(result.ndim))

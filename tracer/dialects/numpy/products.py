@@ -44,6 +44,8 @@ def matmul(xp: Namespace, a: Any, b: Any, /, out: Any = None) -> Term:
 @expands("dot", "ndarray.dot")
 def dot(xp: Namespace, a: Any, b: Any, out: Any = None) -> Term:
     a, b = xp.strong(a), xp.strong(b)
+    if not a.ndim and not b.ndim and out is None:
+        return a * b
     if not a.ndim or not b.ndim or b.ndim > 2 or (out is not None and not _is_plain(out)):
         raise NoRule("not a matrix product")
     return deliver(_product(a, b, keep_order=False), out)
@@ -89,6 +91,13 @@ def inner(xp: Namespace, a: Any, b: Any, /) -> Term:
 def outer(xp: Namespace, a: Any, b: Any, out: Any = None) -> Term:
     a, b = (views.flat(xp.strong(x)) for x in (a, b))
     return xp.multiply(a.spread([0], 2), b, out)
+
+
+@expands("linalg.outer")
+def outer_of_vectors(xp: Namespace, a: Any, b: Any, /) -> Term:
+    if (xp.ndim(a), xp.ndim(b)) != (1, 1):
+        raise WouldRaise("not vectors")
+    return outer(xp, a, b)
 
 
 @expands("kron")

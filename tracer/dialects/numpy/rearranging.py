@@ -247,24 +247,6 @@ def _pad_with_constants(
     return x.copy(order) if padded is x else arranged(padded, order)
 
 
-@expands("diff")
-def diff(
-    xp: Namespace, a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None
-) -> Term:
-    x, n = xp.ndarray(a), xp.static(n)
-    if not 0 < n <= 8:
-        raise NoRule("an unusual order")
-    axis = xp.axis(axis, x.ndim)
-    edge = [1 if k == axis else length for k, length in enumerate(x.shape)]
-    parts = [xp.strong(part) for part in (prepend, x, append) if part is not None]
-    if len(parts) > 1:
-        x = concatenate(xp, [p if p.ndim else xp.broadcast_to(p, edge) for p in parts], axis)
-    difference = xp.not_equal if x.dtype == BOOL else xp.subtract
-    for _ in range(n):
-        x = difference(x.along(axis, slice(1, None)), x.along(axis, slice(-1)))
-    return x
-
-
 def _positions(xp: Namespace, indices: Any) -> Term:
     positions = xp.strong(indices)
     if positions.dtype.kind not in "iu" or not np.can_cast(positions.dtype, INT64):
@@ -330,6 +312,38 @@ def nonzero(xp: Namespace, a: Any) -> tuple[Term]:
     if xp.ndim(a) != 1:
         raise NoRule("the results are interleaved in one array")
     return (flatnonzero(xp, a),)
+
+
+@expands("compress")
+def compress(xp: Namespace, condition: Any, a: Any, axis: Any = None) -> Term:
+    x, mask = xp.ndarray(a), xp.ndarray(condition)
+    x, axis = (views.flat(x), 0) if axis is None else (x, xp.axis(axis, x.ndim))
+    if mask.ndim != 1:
+        raise NoRule("not a vector of conditions")
+    xp.assume(sizes.equal(mask.size, x.shape[axis]))
+    return arranged(x.along(axis, mask.to(BOOL)), range(x.ndim))
+
+
+expands("extract")(lambda xp, condition, arr: compress(xp, xp.ravel(condition), arr))
+
+
+@expands("putmask")
+def putmask(xp: Namespace, a: Any, /, mask: Any, values: Any) -> None:
+    target, mask, values = writable(a), xp.ndarray(mask), xp.term(values)
+    if mask.shape != target.shape or values.shape not in ((), target.shape):
+        raise NoRule("values that NumPy repeats")
+    if xp.common_dtype(target, values) != target.dtype:
+        raise NoRule("values of a wider dtype")
+    xp.copyto(target, values, where=mask.to(BOOL))
+
+
+@expands("unravel_index")
+def unravel_index(xp: Namespace, indices: Any, shape: Any) -> tuple[Term, ...]:
+    position, lengths = _positions(xp, indices).to(INT64), xp.lengths(shape)
+    if position.ndim or not lengths:
+        raise NoRule("the results are interleaved in one array")
+    xp.assume((position >= 0) & (position < sizes.product(lengths)))
+    return tuple(position // sizes.product(lengths[k + 1 :]) % n for k, n in enumerate(lengths))
 
 
 @expands("ix_")

@@ -130,7 +130,7 @@ def average(
     for k, length in zip(axes, weights.shape, strict=True):
         xp.assume(sizes.equal(x.shape[k], length))
     dtype = np.promote_types(_inexact(x).dtype, weights.dtype)
-    weights = weights.spread(axes, x.ndim).to(dtype)
+    weights = xp.expand_dims(weights, [k for k in range(x.ndim) if k not in axes]).to(dtype)
     scale = xp.sum(weights, axis, keepdims=keepdims)
     xp.assume(xp.not_equal(scale, 0))
     return xp.sum(x.to(dtype) * weights, axis, keepdims=keepdims) / scale

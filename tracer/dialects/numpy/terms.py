@@ -136,7 +136,8 @@ class Term:
             with np.errstate(all="raise", under="ignore"):
                 return Term(self.xp, np.array(self.operand, dtype)[()])
         except FloatingPointError:  # the warning belongs to every call
-            return self.xp.new(ops.CAST, self.to(self.dtype), dtype=dtype)
+            wide = self.to(FLOAT64 if self.cls is int else self.dtype)
+            return self.xp.new(ops.CAST, wide, dtype=dtype)
         except (OverflowError, ValueError) as error:
             raise WouldRaise(str(error)) from None
 
@@ -286,6 +287,8 @@ class Namespace:
         """A scalar as a Python number, which is known to hold it."""
         if x.cls is cls:
             return x
+        if x.is_constant:
+            return Term(self, cls(x.operand))
         return Term(self, self.emit(ops.CAST, x, type=ScalarType(cls)))
 
     def recent_nodes(self) -> Iterator[Node]:

@@ -65,7 +65,7 @@ def call(
     if len(inputs) != ufunc.nin or len(outputs) != ufunc.nout or ufunc.signature:
         raise NoRule("an unusual call of a ufunc")
     targets = [writable(target) for target in outputs if target is not None]
-    operands = [xp.term(x) for x in inputs]
+    operands: Sequence[Term] = [xp.term(x) for x in inputs]
     loop = resolve(xp, ufunc, operands, dtype, casting)
     for produced, target in zip(loop[ufunc.nin :], outputs, strict=True):
         if target is not None:

@@ -95,15 +95,6 @@ def reshape_method(xp: Namespace, a: Term, *shape: Any, order: Any = "C", copy: 
     return reshape(xp, a, _one_or_many(shape), order, copy=copy)
 
 
-def set_shape(array: Any, shape: Any) -> Any:
-    """`array.shape = shape`, giving the array back as a value of its new type."""
-    array.shape = shape
-    return array
-
-
-expands("set_shape")(lambda xp, a, shape: reshape(xp, a, shape, copy=False))
-
-
 def flat(x: Term) -> Term:
     """The elements in C order on one axis, for reading only: it may be a copy or `x` itself."""
     if x.ndim == 1:

@@ -1,0 +1,87 @@
+"""Differences and convolutions: each result combines a few neighbouring elements."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+from framefuse.graph import sizes
+from framefuse.graph.builder import NoRule
+from framefuse.tracer.dialects.numpy import layout
+from framefuse.tracer.dialects.numpy.registry import expands
+from framefuse.tracer.dialects.numpy.terms import BOOL, FLOAT64, Namespace, Term
+from framefuse.tracer.dialects.numpy.ufuncs import arranged
+
+_MAX_ORDER = 8  # of a difference, which reads twice as much with each order once it is fused
+_MAX_TAPS = 16  # beyond which NumPy's dot product per element is as fast
+
+
+@expands("diff")
+def diff(
+    xp: Namespace, a: Any, n: Any = 1, axis: Any = -1, prepend: Any = ..., append: Any = ...
+) -> Term:
+    x, n = xp.ndarray(a), xp.static(n)
+    if not 0 < n <= _MAX_ORDER:
+        raise NoRule("an unusual order")
+    axis = xp.axis(axis, x.ndim)
+    edge = [1 if k == axis else length for k, length in enumerate(x.shape)]
+    parts = [xp.strong(part) for part in (prepend, x, append) if part is not ...]
+    if len(parts) > 1:
+        x = xp.concatenate([p if p.ndim else xp.broadcast_to(p, edge) for p in parts], axis)
+    difference = xp.not_equal if x.dtype == BOOL else xp.subtract
+    for _ in range(n):
+        x = difference(x.along(axis, slice(1, None)), x.along(axis, slice(-1)))
+    return x
+
+
+@expands("gradient")
+def gradient(xp: Namespace, f: Any, *spacings: Any, axis: Any = None) -> Any:
+    given = xp.ndarray(f)
+    x = given.to(FLOAT64) if given.dtype.kind in "iu" else given
+    axes = xp.axes(axis, x.ndim)
+    steps = [xp.term(step) for step in spacings or [1.0]]
+    steps *= len(axes) if len(steps) == 1 else 1
+    if not axes or len(steps) != len(axes) or any(h.ndim or h.dtype.kind == "c" for h in steps):
+        raise NoRule("not one spacing for each axis")
+
+    def slope(k: int, step: Term) -> Term:
+        def rise(upper: slice, lower: slice) -> Term:
+            return x.along(k, upper) - x.along(k, lower)
+
+        xp.require(sizes.less(1, x.shape[k]))
+        width = xp.python(2.0 * step, float) if step.is_weak else 2.0 * step
+        parts = (
+            rise(slice(1, 2), slice(1)) / step,
+            rise(slice(2, None), slice(-2)) / width,
+            rise(slice(-1, None), slice(-2, -1)) / step,
+        )
+        joined = xp.concatenate([part.to(x.dtype) for part in parts], k)
+        return arranged(joined, layout.order_like(given))
+
+    slopes = tuple(map(slope, axes, steps))
+    return slopes[0] if len(slopes) == 1 else slopes
+
+
+def _slide(xp: Namespace, a: Any, v: Any, mode: Any, *, flipped: bool) -> Term:
+    signal, taps = xp.ndarray(a), xp.ndarray(v)
+    count, dtype = taps.size, xp.common_dtype(signal, taps)
+    short = isinstance(count, int) and 0 < count <= _MAX_TAPS
+    if (signal.ndim, taps.ndim) != (1, 1) or not short or dtype.char not in "fdl":
+        raise NoRule("not a short real filter")
+    count = xp.static(count)
+    margins = {"valid": (0, 0), "same": (count // 2, (count - 1) // 2), "full": (count - 1,) * 2}
+    if not isinstance(mode, str) or mode not in margins:
+        raise NoRule("an unusual mode")
+    xp.assume(sizes.at_most(count, signal.size))
+    if dtype.kind == "f" and mode != "valid":
+        xp.assume(xp.isfinite(taps))  # or a padded zero would spoil the ends
+    padded = xp.pad(signal.to(dtype), margins[mode])
+    weights = taps.to(dtype)[:: -1 if flipped else 1]
+    length = padded.size - count + 1
+    products = (weights[k] * padded[k : k + length] for k in range(count))
+    return functools.reduce(operator.add, products)
+
+
+expands("convolve")(lambda xp, a, v, mode="full": _slide(xp, a, v, mode, flipped=True))
+expands("correlate")(lambda xp, a, v, mode="valid": _slide(xp, a, v, mode, flipped=False))

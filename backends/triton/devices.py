@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import attrs
 
 from framefuse.backends.triton.compiler import OVERLAPS_FROM, Image, compile_sources, triton_version
-from framefuse.backends.triton.host import Runner
 from framefuse.backends.triton.source import KernelSource
 from framefuse.backends.triton.tiling import Tuning
 from framefuse.runtime import _cuda
 from framefuse.runtime.cuda import driver, numpy_arrays
+
+
+@attrs.frozen
+class Runner:
+    """How kernels are run, and on whose arrays.
+
+    open_queue: the queue for one call, or None if this call must be left to the library.
+    box: `(buffer, dtype, shape, byte strides, writeable)` as an array of the library.
+    """
+
+    library: str
+    array_class: type
+    open_queue: Callable[[], Any]
+    box: Callable[..., Any]
 
 
 class Device(Protocol):
@@ -58,23 +72,32 @@ class Gpu:
         if library == "numpy":
             self.gpu = driver.current_device()
         else:
-            from framefuse.runtime.cuda import cupy_arrays
-
-            self._arrays, self.gpu = cupy_arrays, driver.device(cupy_arrays.current_device_index())
-        self.tuning = Tuning(self.gpu.multiprocessors)
+            self._arrays = importlib.import_module("framefuse.runtime.cuda.cupy_arrays")
+            self.gpu = driver.device(self._arrays.current_device_index())
+        self.name, self.tuning = self.gpu.name, Tuning(self.gpu.multiprocessors)
 
     def load(self, sources: Sequence[KernelSource]) -> list[Any]:
-        distinct = list(dict.fromkeys(sources))
-        images = compile_sources(distinct, self.gpu.capability)
-        kernels = {
-            source: _load(self.gpu, source, image) for source, image in zip(distinct, images)
-        }
-        return [kernels[source] for source in sources]
+        images = compile_sources(sources, self.gpu.capability)
+        return [_load(self.gpu, source, image) for source, image in zip(sources, images)]
+
+    def load_those_that_fit(self, sources: Sequence[KernelSource]) -> list[Any]:
+        """As `load`, with None for a kernel that needs more shared memory than there is."""
+        pairs = zip(sources, compile_sources(sources, self.gpu.capability))
+        room = self.gpu.shared_bytes
+        return [
+            _load(self.gpu, s, image) if image.shared_bytes <= room else None for s, image in pairs
+        ]
 
     def runner(self, batched: bool) -> Runner:
-        replays = _cuda.Replays(self.gpu.capability >= OVERLAPS_FROM) if batched else None
-        open_queue = self._arrays.queue_factory(self.gpu, replays)
+        open_queue = self._arrays.queue_factory(self.gpu, self._replays() if batched else None)
         return Runner(self._library, self._arrays.ARRAY, open_queue, self._arrays.box)
+
+    def scratch_queue(self) -> _cuda.Queue:
+        """A queue with memory of its own, apart from the library's pool."""
+        return driver.plain_queue(self.gpu, self._replays())
+
+    def _replays(self) -> _cuda.Replays:
+        return _cuda.Replays(self.gpu.capability >= OVERLAPS_FROM)
 
 
 _PACKING = {"fp32": b"f", "fp64": b"d"}

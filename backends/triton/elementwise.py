@@ -18,6 +18,9 @@ from framefuse.graph.ops import Op
 DType: TypeAlias = np.dtype[Any]
 Row: TypeAlias = Mapping[str, str]  # kinds of the last operand -> expression
 
+# product(a, b): a multiplication inside a matrix product, which need not be rounded by itself.
+PRODUCT = ops.define("product", ops.Kind.ELEMENTWISE, np.multiply)
+
 _HALF = np.dtype(np.float16)
 
 _LIBDEVICE = {
@@ -51,6 +54,7 @@ _NUMPY: Mapping[str, Row] = {
     "add": {"b": "{0} | {1}", "iuf": "{0} + {1}"},
     "subtract": {"iuf": "{0} - {1}"},
     "multiply": {"b": "{0} & {1}", "iuf": "{0} * {1}"},
+    "product": {"iuf": "{0} * {1}"},
     "divide": {"f": "divide({0}, {1})"},
     "floor_divide": {
         "i": "floor_divide({0}, {1})",

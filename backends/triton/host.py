@@ -11,14 +11,14 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.ops import KERNEL
-from framefuse.backends.triton.render import Launch, Parameter
+from framefuse.backends.triton.devices import Runner
+from framefuse.backends.triton.programs import Program
 from framefuse.backends.triton.scalars import dtype_of, scalar_function
-from framefuse.backends.triton.stages import Schedule
+from framefuse.backends.triton.terms import Parameter
 from framefuse.graph import ops, replay, sizes
 from framefuse.graph.ir import Graph, Label, Node, Value
 from framefuse.graph.liveness import Liveness, uses
@@ -27,28 +27,6 @@ from framefuse.graph.types import ArrayType, ScalarType
 from framefuse.runtime.logs import log
 
 _WORD = 8  # bytes for each scalar that a kernel returns
-
-
-@attrs.frozen
-class Runner:
-    """How kernels are run, and on whose arrays.
-
-    open_queue: the queue for one call, or None if this call must be left to the library.
-    box: `(buffer, dtype, shape, byte strides, writeable)` as an array of the library.
-    """
-
-    library: str
-    array_class: type
-    open_queue: Callable[[], Any]
-    box: Callable[..., Any]
-
-
-@attrs.frozen
-class Compiled:
-    """A kernel's schedule, with the launch and the loaded code of each stage."""
-
-    schedule: Schedule
-    launches: Sequence[tuple[Launch, Any]]
 
 
 def kernel_of(node: Node) -> ir.Kernel | None:
@@ -78,11 +56,11 @@ def _byte_offset(array: Value, index: Iterable[Size]) -> Size:
 
 class HostWriter(replay.Writer):
     def __init__(
-        self, original: Graph, planned: Graph, runner: Runner, compiled: Mapping[Node, Compiled]
+        self, original: Graph, planned: Graph, runner: Runner, programs: Mapping[Node, Program]
     ) -> None:
         self._live = Liveness(planned)
         super().__init__(planned.inputs, self._live)
-        self._original, self._runner, self._compiled = original, runner, compiled
+        self._original, self._runner, self._programs = original, runner, programs
         self._symbols: dict[Symbol, str] = {}  # those that are bound here, and their variables
         self._binds: dict[Value, list[tuple[str, int]]] = {}  # variables, and places in `sizes()`
         self._loops: set[Label | None] = set()
@@ -220,8 +198,8 @@ class HostWriter(replay.Writer):
     # Operations
 
     def _operation(self, node: Node) -> None:
-        if node in self._compiled:
-            self._kernel(node, self._compiled[node])
+        if node in self._programs:
+            self._kernel(node, self._programs[node])
         elif node.op is ops.CALL:
             self._library_call(node)
         elif node.op is ops.CHECK:
@@ -258,15 +236,15 @@ class HostWriter(replay.Writer):
         size = self._size(array.type.size * array.type.dtype.itemsize)
         self.line(f"{self.expression(array)} = queue.allocate({size})")
 
-    def _kernel(self, node: Node, compiled: Compiled) -> None:
-        schedule = compiled.schedule
+    def _kernel(self, node: Node, program: Program) -> None:
+        schedule = program.schedule
         for array in schedule.temporaries:
             self._allocate(array)
         if schedule.results:
             self.line(f"words = queue.allocate({_WORD * len(schedule.results)})")
         for position, array in enumerate(schedule.results):
             self.line(f"{self.expression(array)} = words.view({_WORD * position})")
-        for launch, code in compiled.launches:
+        for launch, code in zip(program.launches, program.loaded):
             arguments = [self._size(launch.programs), *map(self._argument, launch.parameters)]
             self.line(f"queue.launch({self._constant(code)}, {', '.join(arguments)})")
         if schedule.results:

@@ -28,8 +28,11 @@ class KernelSource:
     signature: tuple[str, ...]
     aligned: tuple[bool, ...]
     warps: int
-    flush_denormals: bool = False
     pipeline_stages: int = 1
+    flush_denormals: bool = False
+
+    def __str__(self) -> str:
+        return f"# kernel({', '.join(self.signature)}), {self.warps} warps\n{self.text}"
 
     def define(self, names: Mapping[str, Any]) -> Any:
         """The entry point. Triton reads a function's source again, so `linecache` must have it."""

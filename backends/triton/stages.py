@@ -14,6 +14,7 @@ import attrs
 import numpy as np
 
 from framefuse.backends.plan import kernel as ir
+from framefuse.backends.triton.products import tile_product
 from framefuse.backends.triton.tiling import Tiling, Tuning, choose_tiling, loops_of, scans_of
 from framefuse.graph import sizes
 from framefuse.graph.ir import Value
@@ -21,6 +22,7 @@ from framefuse.graph.sizes import Size, Symbol
 from framefuse.graph.types import ArrayType, contiguous_strides
 
 _SPLIT_STEPS = 8  # a loop with fewer takes less time than one more launch
+_PRODUCT_STEPS = 2  # the fewest in one part of a matrix product
 
 Totals = Mapping[tuple[ir.Reduce, bool], ir.Term]
 
@@ -55,7 +57,7 @@ def schedule(kernel: ir.Kernel, tuning: Tuning) -> Schedule:
     results = tuple(_array(term.dtype, ()) for term in kernel.results)
     stores = (ir.Store(array, (), term) for array, term in zip(results, kernel.results))
     kernel = attrs.evolve(kernel, body=(*kernel.body, *stores), results=())
-    tiling = choose_tiling(kernel, tuning)
+    tiling = _tile(kernel, tuning)
     parts = {loop: _parts(loop, tiling, tuning) for loop in loops_of(kernel)}
     if all(count == 1 for count in parts.values()):
         return Schedule((Stage(kernel, tiling),), (), results)
@@ -67,10 +69,20 @@ def schedule(kernel: ir.Kernel, tuning: Tuning) -> Schedule:
 def _parts(loop: ir.Loop, tiling: Tiling, tuning: Tuning) -> Size:
     programs = max(sizes.estimate(tiling.outer.steps), 1)
     steps = tiling.loops[loop.axes].steps
-    most = tuning.programs * 2 // programs
-    if most <= 4 or (isinstance(steps, int) and steps < _SPLIT_STEPS):
+    if tiling.factors:  # each part writes a whole tile, so parts must be few and long
+        most = int(tuning.programs * tuning.parts) // (2 * programs)
+        most = min(most, sizes.estimate(steps) // _PRODUCT_STEPS)
+        is_worthwhile = most > 1
+    else:
+        most = int(2 * tuning.programs * tuning.parts) // programs
+        is_worthwhile = most > 4
+    if not is_worthwhile or (isinstance(steps, int) and steps < _SPLIT_STEPS):
         return 1
     return sizes.maximum(sizes.minimum(steps, most), 1)
+
+
+def _tile(kernel: ir.Kernel, tuning: Tuning, serial: Sequence[Symbol] = ()) -> Tiling:
+    return tile_product(kernel, tuning, serial) or choose_tiling(kernel, tuning, serial)
 
 
 def _array(dtype: np.dtype[np.generic], shape: tuple[Size, ...]) -> Value:
@@ -151,7 +163,7 @@ class _Splitter:
             *itertools.chain(*others),
         )
         kernel = self._with((part, *self._kernel.axes), body)
-        tiling = choose_tiling(kernel, self._tuning, serial=[part.index])
+        tiling = _tile(kernel, self._tuning, serial=[part.index])
         totals = dict(self._totals)
         if scans:
             first = ir.Loop(loop.axes, tuple(scans))
@@ -173,7 +185,7 @@ class _Splitter:
                     body.append(ir.Store(array, self._row, total))
                     self._totals[reduce, position] = ir.Load(array, self._row)
         kernel = self._with(self._kernel.axes, body)
-        return Stage(kernel, choose_tiling(kernel, self._tuning), totals)
+        return Stage(kernel, _tile(kernel, self._tuning), totals)
 
     def _with(self, axes: Sequence[ir.Axis], body: Sequence[ir.Statement]) -> ir.Kernel:
         return ir.Kernel(tuple(axes), tuple(body), may_overlap=self._kernel.may_overlap)

@@ -7,6 +7,7 @@ from typing import Any
 
 from framefuse.backends.plan.target import Target
 from framefuse.backends.triton import elementwise
+from framefuse.backends.triton.products import beats_library
 from framefuse.backends.triton.render import ATOMICS
 from framefuse.backends.triton.scalars import dtype_of, scalar_function
 from framefuse.graph import ops
@@ -26,6 +27,8 @@ def target(library: str) -> Target:
         store_cost=200,
         scalar_limit=0,
         splits_borders=False,
+        inlines_matmul=beats_library,
+        matmul_product=elementwise.PRODUCT,
     )
 
 

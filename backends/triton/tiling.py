@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -57,22 +58,46 @@ class Nest:
     def elements(self) -> int:
         return math.prod(tile.block for tile in self.tiles)
 
+    def along(self, dim: int) -> Nest:
+        """A nest of one tile, laid along another dimension."""
+        (tile,) = self.tiles
+        return Nest((attrs.evolve(tile, dim=dim),), self.coordinates)
+
 
 @attrs.frozen(eq=False)
 class Tiling:
+    """factors: if the kernel is a matrix product, the left and the right one of each reduction."""
+
     outer: Nest
     loops: Mapping[tuple[ir.Axis, ...], Nest]
     rank: int
     warps: int
+    pipeline_stages: int = 1
+    factors: Mapping[ir.Reduce, tuple[ir.Term, ir.Term]] = attrs.Factory(dict)
+
+
+class ProductShape(NamedTuple):
+    """The blocks of a matrix product, and how many steps ahead its loads run."""
+
+    rows: int
+    columns: int
+    inner: int
+    warps: int
+    pipeline_stages: int
 
 
 @attrs.frozen
 class Tuning:
-    """What tiles are chosen for: the GPU's width, and factors on the usual tile and warps."""
+    """What tiles are chosen for: the GPU's width, and departures from the usual choice.
+
+    tile, warps, parts: factors on the elements of a tile, its warps, and the parts of a split loop.
+    """
 
     multiprocessors: int = 132
     tile: float = 1
     warps: float = 1
+    parts: float = 1
+    product: ProductShape | None = None
 
     @property
     def programs(self) -> int:
@@ -114,10 +139,10 @@ def sizes_of(kernel: ir.Kernel) -> list[Size]:
 def choose_tiling(kernel: ir.Kernel, tuning: Tuning, serial: Sequence[Symbol] = ()) -> Tiling:
     """Tiles for a kernel without nested loops. Each program gets one point of the `serial` axes."""
     used = sizes_of(kernel)
-    outer = _merge(kernel.axes, used, apart=serial)
+    outer = merge_axes(kernel.axes, used, apart=serial)
     scanned = {loop.axes for loop in loops_of(kernel) if scans_of(loop)}
     loops = {
-        axes: _merge(axes, used, always=axes in scanned)
+        axes: merge_axes(axes, used, always=axes in scanned)
         for axes in dict.fromkeys(loop.axes for loop in loops_of(kernel))
     }
     main = max(loops.values(), key=lambda nest: _points(nest.tiles), default=Nest((), {}))
@@ -160,7 +185,7 @@ def _budget(
     budget = 4 * _WARP * per_thread
     if main.tiles:
         per_thread *= 2
-        length = math.prod(_padded(tile) for tile in main.tiles)
+        length = math.prod(covering_block(tile) for tile in main.tiles)
         along_rows = not fast or fast[0] in main.tiles
         passes = len(loops_of(kernel))
         longest = _HELD_ROW_BYTES // max(itemsize, 4) // (1 if passes > 1 else 4)
@@ -170,7 +195,7 @@ def _budget(
     return max(int(budget * tuning.tile), _SMALLEST_TILE), per_thread
 
 
-def _merge(
+def merge_axes(
     axes: Sequence[ir.Axis],
     used: Sequence[Size],
     always: bool = False,
@@ -225,7 +250,7 @@ def _stride(offset: Size, tile: Tile) -> int:
 
 
 def _fastest_first(tiles: Sequence[Tile], fast: Sequence[Tile]) -> list[Tile]:
-    return sorted(tiles[::-1], key=lambda tile: tile not in fast[:1])
+    return [*(tile for tile in fast[:1] if tile in tiles), *reversed(tiles)]
 
 
 def _grow(
@@ -240,19 +265,19 @@ def _grow(
 
 def _fitting_block(tile: Tile, room: int) -> int:
     """The whole axis if there is room; otherwise a large block that leaves few lanes idle."""
-    extent, whole = max(sizes.estimate(tile.extent), 1), _padded(tile)
+    extent, whole = max(sizes.estimate(tile.extent), 1), covering_block(tile)
     if whole <= room:
         return int(whole)
-    block = min(_power_below(room), max(_power_above(extent), _SEGMENT))
+    block = min(_power_below(room), max(power_above(extent), _SEGMENT))
     while block > 2 * _SEGMENT and 8 * (-extent % block) > extent:
         block //= 2
     return block
 
 
-def _padded(tile: Tile) -> float:
+def covering_block(tile: Tile) -> float:
     """The block that is sure to cover the axis."""
     longest = interval(tile.extent).high
-    return longest if math.isinf(longest) else _power_above(int(longest))
+    return longest if math.isinf(longest) else power_above(int(longest))
 
 
 def _tiled(nest: Nest, blocks: Mapping[Tile, int], dim: int) -> Nest:
@@ -276,5 +301,5 @@ def _power_below(number: int) -> int:
     return 1 << max(number.bit_length() - 1, 0)
 
 
-def _power_above(number: int) -> int:
+def power_above(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import operator
 import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
@@ -150,3 +151,9 @@ class Allocation:
         with gpu.current():
             self.address: int = _ask(c_uint64, "cuMemAlloc_v2", c_size_t(max(size, 1)))
         weakref.finalize(self, _release, gpu, "cuMemFree_v2", c_uint64(self.address)).atexit = False
+
+
+def plain_queue(gpu: Device, replays: _cuda.Replays | None) -> _cuda.Queue:
+    """A queue on the default stream, with memory straight from the driver."""
+    allocate, address = functools.partial(Allocation, gpu), operator.attrgetter("address")
+    return _cuda.Queue(gpu.context, 0, allocate, address, address, replays)

@@ -7,8 +7,6 @@ mirrored by address range, so arrays that overlap on the host overlap on the dev
 from __future__ import annotations
 
 import ctypes
-import functools
-import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +16,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from framefuse.runtime import _cuda
-from framefuse.runtime.cuda.driver import Allocation, Device
+from framefuse.runtime.cuda.driver import Device, plain_queue
 
 ARRAY = np.ndarray
 
@@ -144,8 +142,7 @@ class CopyingQueue:
 
 
 def queue_factory(gpu: Device, replays: _cuda.Replays | None) -> Callable[[], CopyingQueue]:
-    allocate, address = functools.partial(Allocation, gpu), operator.attrgetter("address")
-    return lambda: CopyingQueue(_cuda.Queue(gpu.context, 0, allocate, address, address, replays))
+    return lambda: CopyingQueue(plain_queue(gpu, replays))
 
 
 def box(buffer: HostBuffer, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:

@@ -33,10 +33,12 @@ _Open: TypeAlias = list[tuple[Task, Output, ir.Reduce]]  # reductions that a loo
 
 @attrs.frozen
 class _Scratch:
+    """Where a local array is kept: in a row that belongs to a level, or in an output."""
+
     array: Value
     kept: tuple[int, ...]  # the dimensions of the array that it stands for
-    level: Level
-    row: Loops
+    level: Level | None = None
+    row: Loops = ()
 
 
 def assemble(
@@ -47,11 +49,11 @@ def assemble(
     local = set(filter(is_local, written))
     results = [value for value in written if not is_array(value) and value not in local]
     kernel = _Assembler(written, {}, memory, terms).kernel(root, results, local)
-    scratch = {
-        array: found
-        for array in kernel.writes
-        if array in local and (found := _scratch(array, root, target)) is not None
-    }
+    scratch: dict[Value, _Scratch] = {}
+    outputs = [array for array in kernel.writes if array not in local]
+    for array in filter(local.__contains__, kernel.writes):
+        if found := _scratch(array, root, target) or _borrowed(array, outputs, root, memory):
+            scratch[array] = found
     if scratch:
         kernel = _Assembler(written, scratch, memory, terms).kernel(root, results, local)
     if not kernel.writes and not results:
@@ -86,6 +88,28 @@ def _scratch(array: Value, root: Level, target: Target) -> _Scratch | None:
     size = scratch_type.size
     if isinstance(size, int) and 0 < size * array.type.dtype.itemsize <= target.scratch_bytes:
         return _Scratch(Value(scratch_type), kept, levels[-1], row)
+    return None
+
+
+def _borrowed(array: Value, outputs: list[Value], root: Level, memory: Memory) -> _Scratch | None:
+    """An output whose elements are stored only once those of the array have served."""
+    tasks = root.tasks
+    indices = {index for _, index in _accesses(array, root, ())}
+    last = max(i for i, task in enumerate(tasks) if array in dict(task.reads + task.writes))
+    for output in outputs:
+        uses = [
+            (i, task)
+            for i, task in enumerate(tasks)
+            for value, _ in task.reads + task.writes
+            if is_array(value) and memory.may_alias(value, output)
+        ]
+        if output.type != array.type or len(uses) != 1:
+            continue
+        ((i, task),) = uses
+        is_plain = not task.inner and all(each.where is None for each in task.outputs)
+        if is_plain and i >= last and indices == {dict(task.writes)[output]}:
+            outputs.remove(output)
+            return _Scratch(output, tuple(range(array.type.ndim)))
     return None
 
 
@@ -134,7 +158,7 @@ class _Assembler:
         known: _Known = {}
         body, _ = self._body(root, (), known)
         returned = tuple(self.terms.cast(known[value][()], value.type.dtype) for value in results)
-        local = local | {scratch.array for scratch in self._scratch.values()}
+        local = local | {scratch.array for scratch in self._scratch.values() if scratch.level}
         kernel = ir.Kernel((), _without_dead_stores(body, returned, local), returned)
         if len(kernel.body) == 1 and not results:
             (loop,) = kernel.body

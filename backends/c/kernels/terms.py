@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from framefuse.backends.c.kernels.elementwise import BOOL, FLOAT16
-from framefuse.backends.c.kernels.spelling import DType
+from framefuse.backends.c.kernels.spelling import DType, component
 from framefuse.backends.c.kernels.vectors import DIVISIONS, narrowest_lane
 from framefuse.backends.plan.kernel import (
     Compute,
@@ -99,7 +99,7 @@ def signals_float_errors(term: Term) -> bool:
         return False
     source, target = term.operands[-1].dtype, term.dtype
     if term.op is ops.CAST:
-        narrows = target.kind in "iu" or target.itemsize < source.itemsize
+        narrows = target.kind in "iu" or component(target).itemsize < component(source).itemsize
         return target != BOOL and (narrows if source.kind in "fc" else target == FLOAT16)
     if term.op.name in ("absolute", "sign"):
         return source.kind == "c"

@@ -112,8 +112,7 @@ FF_INLINE ff_f16 ff_narrow_f32(float x) {
   int32_t rounded = ff_bits_f32(ff_from_bits_f32(clamped) + ff_from_bits_f32(step)) - step;
   int32_t half = ((exponent - 0x38800000) >> 13) + rounded;
   /* The product overflows exactly when the conversion does, which raises the flag. */
-  float finite = ff_from_bits_f32(ff_where_i32(magnitude < 0x7f800000, half, 0) << 16);
-  half |= ff_bits_f32(finite * 64) >> 31;
+  half |= ff_bits_f32(ff_from_bits_f32(magnitude & ~0xfff) * 0x1.001002p112f) >> 31 & (x == x);
   half = ff_where_i32(magnitude > 0x7f800000, 0x7e00, half);
   return half | (ff_bits_f32(x) >> 16 & 0x8000);
 }

@@ -123,6 +123,22 @@ FF_INLINE V ff_vscale_T(V x, V n) {
 }
 
 /* float16 is widened from its bits and narrowed to them. */
+
+// for f64
+
+FF_INLINE V ff_vwiden_half_T(VS bits) {
+  ff_vector_i32 low = ff_vpermute_i32((ff_vector_i32)bits, ff_viota_i32() % LANES * 2);
+  return ff_vwiden_T(ff_vwiden_half_f32(low));
+}
+
+FF_INLINE VS ff_vnarrow_half_T(V x) {
+  U dropped = (1 << 29) - 1;
+  V odd = (V)(((VU)x | (((VU)x & dropped) + dropped)) & ~dropped);
+  return (VS)ff_vpermute_i32(ff_vnarrow_half_f32(ff_vnarrow_T(odd)), ff_viota_i32() / 2) & 0xffff;
+}
+
+// for f32
+
 FF_INLINE V ff_vwiden_half_T(VS bits) {
   V x = {0};
   for (int lane = 0; lane < LANES; lane++) x[lane] = ff_widen_f16(bits[lane]);

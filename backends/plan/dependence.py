@@ -54,8 +54,10 @@ def find_links(steps: Sequence[Step], memory: Memory) -> Links:
         found = links[step] = {}
         used, defined = _names(step, memory)
         found.update((definers[name], Link()) for name in used if name in definers)
-        found.update((check, Link()) for check in _relevant(checks, step, definers))
         own_reads, own_writes = _accesses(step)
+        is_visible = any(memory.base(access.array) not in definers for access in own_writes)
+        awaited = checks[-1:] if is_visible else _relevant(checks, step)
+        found.update((check, Link()) for check in awaited)
         for own, earlier in ((own_reads, writes), (own_writes, reads), (own_writes, writes)):
             for access in own:
                 for base, others in earlier.items():
@@ -83,12 +85,10 @@ def _names(step: Step, memory: Memory) -> tuple[list[Value | Symbol], list[Value
     return [*values, *sorted(symbols, key=lambda symbol: symbol.order)], [*results, *bound]
 
 
-def _relevant(checks: list[Node], step: Step, definers: dict[Value | Symbol, Step]) -> list[Node]:
-    """The checks that a step must follow. One on sizes is nothing to a task without them."""
+def _relevant(checks: list[Node], step: Step) -> list[Node]:
+    """The last check that makes a step safe. One on sizes is nothing to a task without them."""
     if isinstance(step, Task):
         symbols = step.symbols
-        if any(is_array(target) and target not in definers for target, _ in step.writes):
-            return checks[-1:]
     elif step.op is ops.EMPTY:
         symbols = frozenset(mentioned_symbols(step))
     else:

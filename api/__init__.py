@@ -4,6 +4,7 @@
 """
 
 from framefuse._compile import compile
+from framefuse._explain import explain
 from framefuse._reset import reset
 from framefuse.backends.registry import get_backend, list_backends, register_backend
 from framefuse.runtime import VERSION as __version__
@@ -36,6 +37,7 @@ __all__ = [
     "config",
     "custom_op",
     "disable",
+    "explain",
     "get_backend",
     "graph_break",
     "is_compiling",

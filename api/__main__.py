@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 
 from framefuse import __version__
-from framefuse._cli import cache, doctor, run
+from framefuse._cli import cache, doctor, explain, run
 
 # Each is a module with add_arguments(parser) and main(arguments); its docstring is its help.
-COMMANDS = {"run": run, "doctor": doctor, "cache": cache}
+COMMANDS = {"run": run, "explain": explain, "doctor": doctor, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

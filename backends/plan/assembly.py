@@ -61,9 +61,15 @@ def assemble(
     pairs = itertools.product(kernel.writes, kernel.arrays)
     if any(a is not b and memory.may_alias(a, b) for a, b in pairs):
         kernel = attrs.evolve(kernel, may_overlap=True)
-    location = root.tasks[-1].location
+    places = tuple(task.location for task in root.tasks)
     return [
-        Node(KERNEL, k.arrays + k.scalars, {"kernel": k}, tuple(results), location=location)
+        Node(
+            KERNEL,
+            k.arrays + k.scalars,
+            {"kernel": k, "locations": places},
+            tuple(results),
+            location=places[-1],
+        )
         for k in (split_borders(kernel, terms) if target.splits_borders else [kernel])
     ]
 

@@ -27,7 +27,7 @@ from framefuse.graph.ops import Kind, define
 
 # kernel(*arrays, *scalars, kernel=) -> scalars: runs a `Kernel`, which lists what it reads and
 # writes. Earlier EMPTY nodes allocate its outputs. There is one result for each of the kernel's,
-# of that dtype; a Python int among them may bind a symbol.
+# of that dtype; a Python int among them may bind a symbol. `locations=` are those of the ops in it.
 KERNEL = define("kernel", Kind.ARRAY)
 
 # checkpoint(*values, checkpoint=): leaves compiled code, which passes the values, as Python

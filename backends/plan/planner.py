@@ -18,7 +18,7 @@ from framefuse.backends.plan.lowering import Lowering, Step
 from framefuse.backends.plan.masks import predicate_masks
 from framefuse.backends.plan.memory import Memory, is_array
 from framefuse.backends.plan.ops import KERNEL
-from framefuse.backends.plan.printer import format_plan
+from framefuse.backends.plan.printer import Listing
 from framefuse.backends.plan.reuse import reuse_buffers
 from framefuse.backends.plan.rewriting import regions
 from framefuse.backends.plan.target import Target
@@ -56,8 +56,7 @@ def plan(traced: Graph, target: Target) -> Graph:
     reuse_buffers(graph)
     stats.bump("kernels", sum(node.op is KERNEL for node in graph.body.walk()))
     stats.bump("library_calls", sum(map(is_library_call, graph.body.walk())))
-    if logs.enabled("fusion"):
-        logs.log("fusion", "%s", format_plan(graph))
+    logs.log("fusion", "%s", Listing(graph))
     return graph
 
 

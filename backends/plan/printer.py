@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import attrs
+
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import sizes
@@ -24,6 +26,16 @@ def format_plan(graph: Graph) -> str:
     printer = _PlanPrinter()
     inputs = ", ".join(map(printer.declaration, graph.inputs))
     return "\n".join([f"plan {graph.name}({inputs}):", *printer.region(graph.body)])
+
+
+@attrs.frozen
+class Listing:
+    """A planned graph in a log record, where it prints as a plan."""
+
+    graph: Graph
+
+    def __str__(self) -> str:
+        return format_plan(self.graph)
 
 
 class _PlanPrinter(Printer):

@@ -133,4 +133,4 @@ def _cut(node: Node, start: Size, rows: Size) -> list[Node]:
         views.append(Node(ops.VIEW, (array,), {"index": index}, (Value(array.type),)))
     shorter = attrs.evolve(kernel, axes=(Axis(row, rows), *kernel.axes[1:]))
     args = (*(view.result for view in views), *kernel.scalars)
-    return [*views, attrs.evolve(node, args=args, kwargs={"kernel": shorter})]
+    return [*views, attrs.evolve(node, args=args, kwargs=node.kwargs | {"kernel": shorter})]

@@ -1,0 +1,70 @@
+"""An explanation as HTML, with no script and no other file. All of the user's text is escaped."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Iterable, Iterator
+from html import escape
+from importlib import resources
+
+from framefuse._explain.picture import picture
+from framefuse._explain.report import CompiledGraph, Explanation, Tier
+from framefuse._explain.text import headline, shortened, title
+from framefuse.backends.plan.printer import format_plan
+
+_CONTEXT = 4  # lines shown around those that were traced
+
+
+def page(report: Explanation) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width"><title>framefuse report</title>'
+        f"</head><body>{fragment(report)}</body></html>\n"
+    )
+
+
+def fragment(report: Explanation) -> str:
+    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    legend = " ".join(f'<span class="key {tier.name.lower()}">{tier}</span>' for tier in Tier)
+    parts = [f"<h1>{headline(report)}</h1>"]
+    for heading, notes in (("Graph breaks", report.breaks), ("Recompiles", report.recompiles)):
+        if notes:
+            parts += [f"<h2>{heading}</h2>", *(_block(shortened(n.text, report)) for n in notes)]
+    if tiers := report.tiers():
+        parts += [f"<h2>Source</h2><p>{legend}</p>", *map(_source, tiers, tiers.values())]
+    for number, compiled in enumerate(report.graphs, 1):
+        parts += [f"<h2>Graph {number}: {escape(title(compiled))}</h2>", *_graph(compiled, report)]
+    return f'<style>{style}</style><div class="framefuse">{"".join(parts)}</div>'
+
+
+def _source(filename: str, tiers: dict[int, Tier]) -> str:
+    lines, rows = linecache.getlines(filename), []
+    near = {line + step for line in tiers for step in range(-_CONTEXT, _CONTEXT + 1)}
+    for number, text in enumerate(lines, 1):
+        if number in near:
+            tier = tiers.get(number)
+            kind = f' class="{tier.name.lower()}"' if tier else ""
+            cells = (number, escape(text.rstrip()), tier or "")
+            rows.append(f"<tr{kind}>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
+        elif number - 1 in near:
+            rows.append("<tr><td>&vellip;</td></tr>")
+    table = f"<table>{''.join(rows)}</table>" if rows else "<p>Its source is not available.</p>"
+    return f'<h3>{escape(filename)}</h3><div class="source">{table}</div>'
+
+
+def _graph(compiled: CompiledGraph, report: Explanation) -> Iterator[str]:
+    yield picture(compiled.plan or compiled.graph)
+    yield _folded("Remarks", (shortened(note.text, report) for note in compiled.remarks), "open")
+    yield _folded("Guards", compiled.guards)
+    yield _folded("Traced graph", [repr(compiled.graph)])
+    yield _folded("After fusion", [format_plan(compiled.plan)] if compiled.plan else [])
+    yield _folded("Generated code", compiled.code)
+
+
+def _folded(heading: str, lines: Iterable[str], state: str = "") -> str:
+    text = "\n".join(lines)
+    return text and f"<details {state}><summary>{heading}</summary>{_block(text)}</details>"
+
+
+def _block(text: str) -> str:
+    return f"<pre>{escape(text)}</pre>"

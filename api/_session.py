@@ -1,0 +1,218 @@
+"""Joins the parts: on a miss, traces the frame, compiles its graph and adds a cache entry."""
+
+from __future__ import annotations
+
+import linecache
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from framefuse._settings import Settings
+from framefuse._trampoline import Continuation, Handover
+from framefuse.graph import ops, sizes
+from framefuse.graph.ir import Graph
+from framefuse.graph.types import ArrayType, ScalarType
+from framefuse.runtime import logs, stats
+from framefuse.runtime.cache import RETURN_NONE, RETURN_TUPLE, RETURN_VALUE, Cache, Entry
+from framefuse.runtime.config import config
+from framefuse.runtime.errors import BackendCompilerFailed, Unsupported, warn_once
+from framefuse.runtime.guards import Equals, Guard, HasType, IsArray, IsInt64, SizeHolds
+from framefuse.tracer.exits import Break, Departure, Exit, Return
+from framefuse.tracer.shapes import History
+from framefuse.tracer.signals import OverBudget
+from framefuse.tracer.trace import Trace, trace_call, trace_continuation
+
+
+@attrs.define
+class _Site:
+    """What is remembered of one cache. A function shares `continuations` with its own."""
+
+    history: History = attrs.Factory(History)
+    continuations: dict[Continuation, Cache] = attrs.Factory(dict)
+
+
+def compile_frame(settings: Settings, cache: Cache, function: Any, args: tuple[Any, ...]) -> None:
+    site = cache.state = cache.state or _Site()
+    code = function.__code__
+    subject = f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
+    session = _Session(settings, cache, function, args, subject)
+    session.compile(lambda: trace_call(function, args, site.history, settings.dynamic))
+
+
+@attrs.frozen
+class _Resumer:
+    """Finds or compiles the entry that goes on after a graph break."""
+
+    settings: Settings
+    continuations: dict[Continuation, Cache]
+
+    def __call__(self, continuation: Continuation, args: tuple[Any, ...]) -> Any:
+        cache = self.continuations.get(continuation)
+        if cache is None:
+            cache = Cache()
+            cache.state = _Site(continuations=self.continuations)
+            cache = self.continuations.setdefault(continuation, cache)
+        found = cache.lookup(None, args)
+        if found is None and not cache.closed:
+            cache.fill(None, args, lambda: self._compile(cache, continuation, args))
+            found = cache.lookup(None, args)
+        return found
+
+    def _compile(self, cache: Cache, continuation: Continuation, args: tuple[Any, ...]) -> None:
+        layouts, history, dynamic = continuation.frames, cache.state.history, self.settings.dynamic
+        code, line = layouts[-1].program.code, layouts[-1].program.steps[layouts[-1].index].line
+        subject = f"the rest of {code.co_qualname} ({code.co_filename}:{line})"
+        session = _Session(self.settings, cache, None, args, subject)
+        session.compile(lambda: trace_continuation(layouts, args, history, dynamic))
+
+
+@attrs.frozen
+class _Session:
+    """One miss. `function` is None for a continuation."""
+
+    settings: Settings
+    cache: Cache
+    function: Any
+    args: tuple[Any, ...]
+    subject: str
+
+    def compile(self, trace: Callable[[], Trace]) -> None:
+        started = time.perf_counter()
+        try:
+            if self._may_compile_again():
+                self._add_entry(trace())
+        except OverBudget as reason:
+            if self.settings.fullgraph:
+                raise Unsupported(f"{self.subject} cannot be compiled: {reason}.") from None
+            self._give_up(str(reason))
+        except Unsupported:
+            raise
+        except Exception as error:
+            if not config.suppress_errors:
+                raise
+            self._give_up(f"the compiler failed: {error}")
+            warn_of_fault(self.subject, error)
+        finally:
+            stats.bump("compile_seconds", time.perf_counter() - started)
+
+    def _may_compile_again(self) -> bool:
+        if not self.cache.added:
+            return True
+        is_over = self.cache.added >= config.recompile_limit
+        if is_over or logs.enabled("recompiles"):
+            reasons = self.cache.explain_miss(self.function, self.args) or ["what it used is gone"]
+            if is_over:
+                self._give_up(
+                    f"it was compiled {self.cache.added} times, and now {reasons[0]};"
+                    " config.recompile_limit allows more"
+                )
+                return False
+            logs.log("recompiles", "recompiling %s: %s", self.subject, "; ".join(reasons[:4]))
+        stats.bump("recompiles")
+        return True
+
+    def _give_up(self, why: str) -> None:
+        self.cache.close()
+        stats.bump("fallbacks")
+        for topic in ("graph_breaks", "recompiles"):
+            if logs.enabled(topic):
+                logs.log(topic, "%s runs in the interpreter: %s", self.subject, why)
+                break
+
+    def _add_entry(self, trace: Trace) -> None:
+        causes = (way.cause for way in trace.exits if isinstance(way, Departure))
+        breaks = list(dict.fromkeys(filter(None, causes)))
+        if breaks and self.settings.fullgraph:
+            raise Unsupported(describe_break(breaks[0]))
+        stats.bump("graph_breaks", len(breaks))
+        for cause in breaks if logs.enabled("graph_breaks") else ():
+            logs.log("graph_breaks", "%s%.0s", describe_break(cause), cause.location)  # for explain
+        work = _work(trace.graph)
+        if not work and not breaks and not self.settings.fullgraph and self.function is not None:
+            self._leave_plain(trace.guards)
+            return
+        logs.log("graph", "%s", trace.graph)
+        if logs.enabled("guards"):
+            listing = "".join(f"\n    {guard}" for guard in trace.guards)
+            logs.log("guards", "guards of %s:%s", self.subject, listing)
+        resumer = _Resumer(self.settings, self.cache.state.continuations)
+        exits = [_ending(way, self.settings, resumer, work) for way in trace.exits]
+        if work or self.settings.fullgraph:
+            examples = [source.fetch(self.function, self.args) for source in trace.sources]
+            stats.bump("graphs")
+            run = self.settings.compile_graph(trace.graph, examples)
+        else:
+            run = trace.graph.replay
+        self.cache.add(Entry(trace.guards, trace.sources, run, exits))
+
+    def _leave_plain(self, guards: Sequence[Guard]) -> None:
+        """There is nothing to compile. With no array in sight, other numbers will not change that."""
+        sees_arrays = any(isinstance(guard, IsArray) for guard in guards) or any(
+            hasattr(type(argument), "__array_ufunc__") for argument in self.args
+        )
+        if not sees_arrays:
+            guards = [_of_class_only(guard) for guard in guards if not isinstance(guard, SizeHolds)]
+        logs.log("graph", "%s has nothing to compile", self.subject)
+        self.cache.add(Entry(guards))
+        if self.cache.added > 1 and not any(entry.run for entry in self.cache.entries):
+            if self.cache.added >= config.recompile_limit:
+                self.cache.entries.clear()
+                self.cache.close()
+
+
+def _of_class_only(guard: Guard) -> Guard:
+    if isinstance(guard, Equals):
+        return HasType(guard.source, type(guard.constant))
+    return HasType(guard.source, int) if isinstance(guard, IsInt64) else guard
+
+
+def _work(graph: Graph) -> float:
+    """Roughly how many elements the graph computes. Zero if a backend could gain nothing."""
+    total = 0.0
+    for node in graph.body.walk():
+        if node.op is ops.LOOP:
+            return np.inf
+        if node.call is not None and (not node.call.effect or node.results):
+            for kind in (value.type for value in (*node.results, *node.writes)):
+                if isinstance(kind, ArrayType):
+                    total += 1 + sizes.estimate(kind.size)
+                elif isinstance(kind, ScalarType) and not kind.is_python:
+                    total += 1
+    return total
+
+
+def _ending(way: Exit, settings: Settings, resumer: _Resumer, work: float) -> Any:
+    if isinstance(way, Departure):
+        return Handover(way, settings, resumer, work)
+    assert isinstance(way, Return)
+    if way.recipe is not None:
+        return way.recipe.only
+    return RETURN_TUPLE if way.is_tuple else RETURN_VALUE if way.count else RETURN_NONE
+
+
+def describe_break(cause: Break) -> str:
+    lines, location = [], cause.location
+    if location is not None:
+        lines.append(f"{location}: graph break")
+        if source := linecache.getline(location.filename, location.line).strip():
+            lines.append(f"    {source}")
+        callers = 0
+        while (location := location.caller) is not None and (callers := callers + 1) <= 6:
+            lines.append(f"  called from {location}")
+    lines.append(f"The interpreter runs this, because {cause.why}.")
+    if cause.remedy:
+        lines.append(f"To compile it: {cause.remedy}.")
+    return "\n".join(lines)
+
+
+def warn_of_fault(subject: str, error: Exception) -> None:
+    is_backend = isinstance(error, BackendCompilerFailed)
+    cause = str(error) if is_backend else f"framefuse failed with {type(error).__name__}: {error}"
+    summary = "\n".join(cause.splitlines()[:8])
+    detail = "".join(traceback.format_exception(error)) if config.verbose else ""
+    hint = detail or "FRAMEFUSE_VERBOSE=1 shows the traceback."
+    warn_once(f"{subject} runs uncompiled: {summary}\n{hint}", key=cause.partition("\n")[0])

@@ -1,0 +1,1 @@
+"""Reading and writing CPython bytecode. Nothing outside this folder knows a Python version."""

@@ -1,0 +1,81 @@
+"""Which of Python's objects the tracer may treat as constants."""
+
+from __future__ import annotations
+
+import enum
+import re
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+from framefuse.runtime.sources import MISSING
+from framefuse.tracer.code.opcodes import EXHAUSTED
+from framefuse.tracer.dialects import dialect_knowing
+
+_IMMUTABLE_TYPE = 1 << 8  # a flag of a class
+
+SINGLETONS = (None, True, False, Ellipsis, NotImplemented, MISSING, EXHAUSTED)
+_PLAIN_DATA = frozenset({int, float, complex, str, bytes, bool, type(None), type(Ellipsis)})
+_FROZEN = (
+    types.CodeType,
+    types.GenericAlias,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.UnionType,
+    re.Pattern,
+    np.finfo,
+    np.iinfo,
+    np.ufunc,
+    *map(type, (np.mgrid, np.ogrid, np.r_, np.c_, np.s_, sys.float_info, sys.version_info)),
+)
+
+
+def is_instance(value: object, classes: Any) -> bool:
+    """`isinstance`, without asking the object for its `__class__`."""
+    return issubclass(type(value), classes)
+
+
+def is_frozen_class(cls: type) -> bool:
+    return all(base.__flags__ & _IMMUTABLE_TYPE for base in cls.__mro__)
+
+
+def is_plain_data(value: object) -> bool:
+    """Immutable, and compared by value."""
+    if type(value) in (tuple, frozenset):
+        return all(map(is_plain_data, value))  # type: ignore[call-overload]
+    if is_instance(value, np.generic):
+        return is_frozen_class(type(value)) and type(value) is not np.void
+    return type(value) in _PLAIN_DATA or is_instance(value, np.dtype)
+
+
+def is_frozen_object(value: object) -> bool:
+    """Immutable for our purposes, and compared by identity: builtins and the like."""
+    if any(value is singleton for singleton in SINGLETONS) or type(value) in _FROZEN:
+        return True
+    if is_instance(value, type) and is_frozen_class(value):  # type: ignore[arg-type]
+        return True
+    if type(value) is types.BuiltinFunctionType:
+        owner = value.__self__
+        if is_instance(owner, types.ModuleType) or is_frozen_object(owner):
+            return True
+    return callable(value) and dialect_knowing(value) is not None
+
+
+def is_named(value: object) -> bool:
+    """It may change, but there is one of it under its name: guard its identity, not its class."""
+    return is_instance(value, (type, types.ModuleType, enum.Enum))
+
+
+def is_key(value: object) -> bool:
+    """Whether hashing and comparing it is free of the user's code."""
+    if type(value) in (tuple, frozenset):
+        return all(map(is_key, value))  # type: ignore[call-overload]
+    if is_plain_data(value):
+        return value == value  # a NaN is found by identity, which constants lose
+    cls = type(value)
+    return cls.__eq__ is object.__eq__ and cls.__hash__ in (object.__hash__, enum.Enum.__hash__)

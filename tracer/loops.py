@@ -1,0 +1,339 @@
+"""Decides whether a loop is rolled or unrolled, and rolls it.
+
+To roll a loop, its body is traced from a state in which everything that a pass changes is a
+parameter. Each attempt that shows more changing widens that state, until it settles.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import attrs
+
+from framefuse.graph import ops, sizes
+from framefuse.graph.ir import Label, Node, Region, Value
+from framefuse.graph.sizes import Apply, Expr, Size, Symbol
+from framefuse.graph.types import INT, ArrayType, ScalarType, scalar_type_of
+from framefuse.tracer.code.flow import Loop
+from framefuse.tracer.context import Context
+from framefuse.tracer.merge import Merger, Mismatch
+from framefuse.tracer.models import iteration
+from framefuse.tracer.regions import next_serial
+from framefuse.tracer.signals import GraphBreak
+from framefuse.tracer.state import Path
+from framefuse.tracer.variables import Choice, Const, Data, Field, Object, Unread, Variable
+
+# Unrolling keeps the loop variable a constant and lists at known lengths, so it comes first for a
+# loop that is short and small. Other loops are unrolled only if they cannot be rolled.
+SHORT_TRIPS, SHORT_NODES = 16, 64
+SHORT_TRIPS_FOR_LISTS, SHORT_NODES_FOR_LISTS = 64, 512
+MOST_TRIPS = 1024
+_MOST_PEELS = 2
+_MOST_ATTEMPTS = 8
+
+
+class Pass(NamedTuple):
+    """The paths of one pass that go round again, and those that have left the loop."""
+
+    again: list[Path]
+    out: list[Path]
+
+
+class Runner(Protocol):
+    def run_pass(self, path: Path, loop: Loop) -> Pass: ...
+    def merged(self, paths: Sequence[Path]) -> list[Path]: ...
+    def abandon(self, path: Path, reason: GraphBreak) -> None: ...
+
+
+class _CannotRoll(Exception):
+    """peel: it may be possible after one pass, when types and containers have settled."""
+
+    def __init__(self, why: str, remedy: str = "", *, peel: bool = False) -> None:
+        self.why, self.remedy, self.peel = why, remedy, peel
+
+
+@attrs.frozen
+class _Mark:
+    """A point that tracing can go back to."""
+
+    path: Path
+    region: Region
+    length: int
+    breaks: int
+    nodes: int
+
+
+class Loops:
+    def __init__(self, cx: Context, runner: Runner) -> None:
+        self._cx, self._runner = cx, runner
+        self.finished: set[Node] = set()
+        self._rolled = 0
+        # Kept across the attempts of an enclosing loop, so that nesting does not multiply work.
+        self._too_big: set[Hashable] = set()
+        self._carried: dict[Hashable, dict[str, Variable]] = {}
+
+    def run(self, path: Path, loop: Loop, peeled: int = 0) -> list[Path]:
+        """Trace a loop from its head. Returns the paths that leave it."""
+        cx = self._cx
+        cx.begin_step(path)
+        iterator = path.frame.stack[-1] if loop.item is not None else None
+        is_counted = iterator is not None and iteration.is_countable(cx, iterator)
+        if iterator is not None and not is_counted and iteration.is_cursor(cx, iterator):
+            return self._unroll(path, loop, math.inf, math.inf, anyhow=True) or []
+        trips = iteration.remaining(cx, iterator) if is_counted else None  # type: ignore[arg-type]
+        known = trips.value if isinstance(trips, Const) else None
+        mark, site = self._mark(path), _site(path)
+        if not peeled and site not in self._too_big:
+            if not is_counted or (known is not None and known <= SHORT_TRIPS):
+                limits = (SHORT_TRIPS, SHORT_NODES)
+                if not is_counted and iterator is not None:
+                    limits = (SHORT_TRIPS_FOR_LISTS, SHORT_NODES_FOR_LISTS)
+                if (out := self._unroll(path, loop, *limits, trips=known)) is not None:
+                    return out
+                self._too_big.add(site)
+        if known is not None and known < 2:
+            return self._unroll(self._rewind(mark), loop, known + 1, math.inf, anyhow=True) or []
+        try:
+            return self._roll(mark, loop, trips, peeled)
+        except _CannotRoll as failure:
+            if failure.peel and peeled < _MOST_PEELS:
+                done = self._runner.run_pass(self._rewind(mark), loop)
+                rest = (self.run(p, loop, peeled + 1) for p in self._runner.merged(done.again))
+                return done.out + [path for out in rest for path in out]
+            return self._unroll_instead(mark, loop, trips, failure)
+
+    def _unroll_instead(
+        self, mark: _Mark, loop: Loop, trips: Variable | None, failure: _CannotRoll
+    ) -> list[Path]:
+        count = None if trips is None else sizes.hint(self._cx.size_of(trips))
+        if trips is None or (count is not None and count <= MOST_TRIPS) or not failure.why:
+            path = self._rewind(mark)
+            if count is not None and failure.why:
+                self._cx.builder.specialise(self._cx.size_of(trips))  # type: ignore[arg-type]
+            limit = MOST_TRIPS if count is not None else SHORT_TRIPS_FOR_LISTS
+            if (out := self._unroll(path, loop, limit + 1, math.inf, anyhow=True)) is not None:
+                return out
+        why = f"the loop cannot be compiled, since {failure.why or 'it breaks on every pass'}"
+        self._runner.abandon(
+            self._rewind(mark), GraphBreak(why, failure.remedy, needs_constant=True)
+        )
+        return []
+
+    def _mark(self, path: Path) -> _Mark:
+        region = path.place.region
+        return _Mark(path.copy(), region, len(region.nodes), len(self._cx.breaks), self._cx.nodes)
+
+    def _rewind(self, mark: _Mark) -> Path:
+        path = mark.path.copy()
+        path.place = self._cx.regions.cut(mark.region, mark.length)
+        del self._cx.breaks[mark.breaks :]
+        self._cx.nodes = mark.nodes
+        self._cx.begin_step(path)
+        return path
+
+    def _unroll(
+        self,
+        path: Path,
+        loop: Loop,
+        most_passes: float,
+        most_nodes: float,
+        *,
+        trips: int | None = None,
+        anyhow: bool = False,
+    ) -> list[Path] | None:
+        """None if it goes past the limits or, unless `anyhow`, looks better rolled."""
+        cx, rolled, nodes = self._cx, self._rolled, self._cx.nodes
+        paths, out, passes = [path], [], 0
+        while paths:
+            done = [self._runner.run_pass(path, loop) for path in paths]
+            paths = self._runner.merged([path for each in done for path in each.again])
+            leaving = [path for each in done for path in each.out]
+            out += leaving
+            passes += 1
+            grown = (cx.nodes - nodes) * max((trips or 0) / passes, 1)
+            if paths and (passes > most_passes or grown > most_nodes):
+                return None
+            depends_on_data = len(paths) > 1 or (leaving and trips is None)
+            if paths and not anyhow and (depends_on_data or self._rolled > rolled):
+                return None
+        return out
+
+    def _roll(self, mark: _Mark, loop: Loop, trips: Variable | None, peeled: int) -> list[Path]:
+        cx = self._cx
+        entry = self._rewind(mark)
+        head, given = self._merge([entry, self._guess(entry, loop)]), 0
+        for _ in range(_MOST_ATTEMPTS):
+            rolled = self._rolled
+            initial = [incoming[given] for incoming in head.params.values()]
+            node, done = self._trace_body(entry, head, initial, loop, trips)
+            self._check_breaks(mark, done, trips)
+            try:
+                after = Merger(cx, [head.path, entry, *done.again], math.inf)
+            except Mismatch as mismatch:
+                mark = self._make_real(mark, mismatch, loop, trips)
+                if isinstance(mark, list):
+                    return mark
+                entry = self._rewind(mark)
+                head, given = self._merge([entry, self._guess(entry, loop)]), 0
+                continue
+            if _has_settled(head, after):
+                return self._commit(node, entry, head, after, done, loop, trips)
+            if after.changes_type and not peeled and self._rolled == rolled:
+                raise _CannotRoll("the types of its variables change", peel=True)
+            head, given, entry = after, 1, self._rewind(mark)
+        raise _CannotRoll("its variables do not settle on types")
+
+    def _merge(self, paths: Sequence[Path]) -> Merger:
+        try:
+            return Merger(self._cx, paths, math.inf)
+        except Mismatch as mismatch:
+            raise _CannotRoll(str(mismatch)) from None
+
+    def _guess(self, entry: Path, loop: Loop) -> Path:
+        """The state after a pass, supposing that it changes the numbers that it assigns to."""
+        guess = entry.copy()
+        frame, before = guess.frame, self._carried.get(_site(entry), {})
+        for name in loop.stored:
+            if not frame.program.is_live(name, loop.head):
+                frame.variables.pop(name, None)
+                continue
+            held, learnt = frame.variables.get(name), before.get(name)
+            if isinstance(held, Unread) and self._cx.class_of(held) in (int, float, bool):
+                held = self._cx.inputs.read(held.source)
+            kind = scalar_type_of(held.value) if isinstance(held, Const) else None
+            kind = held.value.type if isinstance(held, Data) else kind
+            if isinstance(learnt, Choice | Data) and _holds_scalars(learnt):
+                frame.variables[name] = learnt
+            elif isinstance(kind, ScalarType) or (isinstance(kind, ArrayType) and learnt):
+                frame.variables[name] = Data(Value(kind, Symbol(lower=0) if kind == INT else None))
+        return guess
+
+    def _trace_body(
+        self, entry: Path, head: Merger, initial: list[Any], loop: Loop, trips: Variable | None
+    ) -> tuple[Node, Pass]:
+        cx = self._cx
+        born = min([next_serial(), *(s.order[0] for s in _new_symbols(head))]) - 1
+        last = None if trips is None else _if_positive(cx.size_of(trips)) - 1
+        counter = Value(INT, Symbol(lower=0, upper=last))
+        count = None if trips is None else trips.value  # type: ignore[attr-defined]
+        body = Region((counter, *head.params))
+        node = Node(ops.LOOP, (count, *initial), region=body, label=Label())
+        node.location = entry.location()
+        path = head.path.copy()
+        path.place = cx.regions.open(entry.place, node, born)
+        if trips is None:
+            return node, self._runner.run_pass(path, loop)
+        cx.begin_step(path)
+        iterator: Any = path.frame.stack[-1]
+        path.frame.stack.append(iteration.peek(cx, iterator, Data(counter)))
+        path.frame.index = loop.item + 1  # type: ignore[operator]
+        iteration.skip(cx, iterator, cx.count(operator.add, Data(counter), iteration.ONE))
+        positions = {c: path.field(c, Field.POSITION) for c in iteration.cursors(cx, iterator)}
+        done = self._runner.run_pass(path, loop)
+        for again in done.again:
+            for cursor, position in positions.items():
+                if again.field(cursor, Field.POSITION) is not position or again.field(
+                    cursor, Field.REAL
+                ):
+                    raise _CannotRoll("its body uses its iterator")
+                again.heap[cursor] = head.path.heap[cursor]
+        return node, done
+
+    def _check_breaks(self, mark: _Mark, done: Pass, trips: Variable | None) -> None:
+        breaks = self._cx.breaks[mark.breaks :]
+        count = None if trips is None else sizes.hint(self._cx.size_of(trips))
+        can_unroll = trips is None or (count is not None and count <= MOST_TRIPS)
+        for cause in breaks:
+            if cause.needs_constant and (can_unroll or not done.again):
+                raise _CannotRoll(cause.why, cause.remedy)
+        if not done.again:
+            raise _CannotRoll("")
+
+    def _make_real(
+        self, mark: _Mark, mismatch: Mismatch, loop: Loop, trips: Variable | None
+    ) -> Any:
+        """Build before the loop an object that grows or escapes in it; or unroll a short loop."""
+        cx, target = self._cx, mismatch.to_make_real
+        path = self._rewind(mark)
+        if not isinstance(target, Object) or target not in path.heap or cx.is_real(target):
+            raise _CannotRoll(str(mismatch), peel=True)
+        if isinstance(trips, Const) and trips.value <= SHORT_TRIPS_FOR_LISTS:
+            limits = (SHORT_TRIPS_FOR_LISTS, SHORT_NODES_FOR_LISTS)
+            if (out := self._unroll(path, loop, *limits, trips=trips.value)) is not None:
+                return out
+            path = self._rewind(mark)
+        cx.make_real([target])
+        return self._mark(path)
+
+    def _commit(
+        self,
+        node: Node,
+        entry: Path,
+        head: Merger,
+        after: Merger,
+        done: Pass,
+        loop: Loop,
+        trips: Variable | None,
+    ) -> list[Path]:
+        cx = self._cx
+        results = {incoming[0]: result for result, incoming in after.params.items()}
+        for number, path in enumerate(done.again, 2):
+            passed = tuple(after.params[results[param]][number] for param in head.params)
+            path.place.region.nodes.append(Node(ops.JUMP, passed, label=node.label))
+        self.finished.add(node)
+        self._rolled += 1
+        self._carried[_site(entry)] = {
+            name: held
+            for name, held in head.path.frame.variables.items()
+            if isinstance(held, Choice) or (isinstance(held, Data) and held.value in head.params)
+        }
+        if trips is None:
+            for path in done.out:
+                path.is_stranded = True
+            return done.out
+        node.results = tuple(results[param] for param in head.params)
+        path = after.path
+        path.place = entry.place
+        cx.begin_step(path)
+        iteration.skip(cx, path.frame.stack.pop(), trips)  # type: ignore[arg-type]
+        path.frame.index = path.frame.program.steps[loop.item].argument[0]  # type: ignore[index]
+        return [*done.out, path]
+
+
+def _site(path: Path) -> Hashable:
+    return tuple((frame.program, frame.index) for frame in path.frames)
+
+
+def _holds_scalars(variable: Variable) -> bool:
+    if isinstance(variable, Choice):
+        return all(map(_holds_scalars, variable.members.values()))
+    return not isinstance(variable, Data) or isinstance(variable.value.type, ScalarType)
+
+
+def _new_symbols(merger: Merger) -> list[Symbol]:
+    counts = [param.size for param in merger.params if isinstance(param.size, Symbol)]
+    return [symbol for symbol in (*counts, *merger.extents.values()) if symbol.hint is None]
+
+
+def _has_settled(head: Merger, after: Merger) -> bool:
+    """Whether the parameters and symbols that a pass changes are exactly those of the head."""
+    carried = [incoming[0] for incoming in after.params.values()]
+    if after.is_wider or not all(isinstance(value, Value) for value in carried):
+        return False
+    extents = [column[0] for column in after.extents]
+    same_values = len(carried) == len(head.params) and set(carried) == set(head.params)
+    return (
+        same_values and len(extents) == len(head.extents) and {*extents} == {*head.extents.values()}
+    )
+
+
+def _if_positive(trips: Size) -> Size:
+    """A trip count without its `max(0, ...)`, which makes no difference inside the loop."""
+    if isinstance(trips, Expr) and trips.constant <= 0:
+        atom = trips - trips.constant
+        if isinstance(atom, Apply) and atom.function == "max" and 0 in (atom.left, atom.right):
+            return atom.left + atom.right + trips.constant
+    return trips

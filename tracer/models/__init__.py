@@ -1,0 +1,18 @@
+"""Models of Python's builtins and protocols. Importing a module here registers its models.
+
+A model takes the context and the call's variables. It returns the result, or a frame to run for
+it, or raises a signal. It changes nothing before its last chance to raise one.
+"""
+
+from framefuse.tracer.models import (  # noqa: F401
+    attributes,
+    builtins,
+    directives,
+    generators,
+    iteration,
+    mappings,
+    objects,
+    operators,
+    sequences,
+    sets,
+)

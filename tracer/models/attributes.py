@@ -1,0 +1,389 @@
+"""Reading, writing and deleting attributes, by the rules of `object`, `type` and `super`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from typing import Any
+
+import numpy as np
+
+from framefuse.runtime.sources import MISSING, Attribute, InstanceAttribute
+from framefuse.tracer import recipes
+from framefuse.tracer.code import intrinsics
+from framefuse.tracer.context import Context
+from framefuse.tracer.models import classes, numeric, polyfills, reshaping, sequences, tables
+from framefuse.tracer.models.calls import call, call_special, is_method
+from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.registry import Outcome, methods, models
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise, Raised
+from framefuse.tracer.state import Frame
+from framefuse.tracer.variables import (
+    ABSENT,
+    FALSE,
+    NONE,
+    TRUE,
+    Compound,
+    Const,
+    Data,
+    Field,
+    Method,
+    Object,
+    Range,
+    Slice,
+    Super,
+    Traceback,
+    Tuple,
+    Unread,
+    Variable,
+    is_absent,
+)
+
+# Builtin classes whose own `__getattribute__` and `__setattr__` are those of `object`.
+_GENERIC = (
+    object,
+    tuple,
+    list,
+    dict,
+    set,
+    BaseException,
+    collections.deque,
+    collections.defaultdict,
+    collections.OrderedDict,
+    functools.partial,
+    types.SimpleNamespace,
+    types.FunctionType,
+    types.GeneratorType,
+    types.ModuleType,
+    property,
+    np.ndarray,
+)
+_PARTS = {
+    Slice: ("start", "stop", "step"),
+    Range: ("start", "stop", "step"),
+    Method: ("__func__", "__self__"),
+}
+# Attributes that builtin code stores, with the value that they start with.
+_STORED: dict[str, Variable] = {
+    "__cause__": NONE,
+    "__context__": NONE,
+    "__suppress_context__": FALSE,
+    "args": ABSENT,
+    "default_factory": NONE,
+    "maxlen": ABSENT,
+}
+_DESCRIBING = ("__name__", "__qualname__", "__doc__", "__module__", "__mro__", "__flags__")
+_FIELD_OF_NAMED_TUPLE = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
+
+
+def _missing(cx: Context, owner: Variable, name: str) -> Raised:
+    text = f"{cx.class_of(owner).__name__!r} object has no attribute {name!r}"
+    if isinstance(owner, Object) and issubclass(owner.cls, type):
+        text = f"type object {owner.example.__name__!r} has no attribute {name!r}"
+    return cx.error(AttributeError(text))
+
+
+def _name(cx: Context, name: Variable) -> str:
+    text = cx.constant(name)
+    if type(text) is not str:
+        raise LeaveToRaise
+    return text
+
+
+@models(getattr)
+def get_attribute(cx: Context, owner: Variable, name: Variable, *default: Variable) -> Outcome:
+    if default:
+        try:
+            found = get_attribute(cx, owner, name)
+        except Raised as raised:
+            if raised.error.cls is not AttributeError:
+                raise
+            return default[0]
+        if isinstance(found, Frame):
+            return inline_ours(cx, polyfills.attribute_or, owner, name, *default)
+        return found
+    owner, text = cx.resolve(owner), _name(cx, name)
+    if isinstance(owner, Const | Data):
+        return _of_data(cx, owner, text)
+    if isinstance(owner, Super):
+        return _through_super(cx, owner, text)
+    if isinstance(owner, Compound) and not isinstance(owner, Tuple):
+        return _of_compound(cx, owner, text)
+    getter = classes.special(cx, owner, "__getattribute__")
+    try:
+        found = call_special(cx, getter, owner, name)
+    except Raised:
+        if is_absent(fallback := classes.special(cx, owner, "__getattr__")):
+            raise
+        return call_special(cx, fallback, owner, name)
+    if isinstance(found, Frame):
+        if not is_absent(fallback := classes.special(cx, owner, "__getattr__")):
+            return inline_ours(cx, polyfills.attribute_with_fallback, getter, fallback, owner, name)
+    return found
+
+
+@models(hasattr)
+def _has_attribute(cx: Context, owner: Variable, name: Variable) -> Outcome:
+    resolved, text = cx.resolve(owner), _name(cx, name)
+    if numeric.is_array(resolved) and text != "mT":
+        return Const(hasattr(cx.class_of(resolved), text))
+    found = get_attribute(cx, owner, name, ABSENT)
+    if isinstance(found, Frame):
+        return inline_ours(cx, polyfills.has_attribute, owner, name)
+    return FALSE if is_absent(found) else TRUE
+
+
+def _of_data(cx: Context, owner: Const | Data, name: str) -> Variable:
+    if isinstance(owner, Data) and numeric.is_opaque(owner):
+        kind = owner.value.type
+        if kind.inert and (kind.cls is None or not hasattr(kind.cls, "dtype")):
+            return numeric.library_call(cx, getattr, (owner, Const(name)), {})
+    cls = cx.class_of(owner)
+    if name == "__class__":
+        return Const(cls)
+    found = getattr(cls, name, MISSING)
+    is_builtin_method = isinstance(found, types.MethodDescriptorType | types.WrapperDescriptorType)
+    if isinstance(owner, Const):
+        if is_builtin_method and not callable(owner.value):
+            return Method((Const(found), owner))
+        return cx.fold(getattr, owner, Const(name))
+    if found is MISSING:
+        raise _missing(cx, owner, name)
+    if callable(found):
+        return Method((Const(found), owner))
+    return numeric.apply(cx, getattr, owner, Const(name))
+
+
+def _of_compound(cx: Context, owner: Compound, name: str) -> Variable:
+    names = _PARTS.get(type(owner), ())
+    if name in names:
+        return owner.parts[names.index(name)]
+    found = getattr(cx.class_of(owner), name, None)
+    if isinstance(found, types.MethodDescriptorType | types.WrapperDescriptorType):
+        return Method((Const(found), owner))
+    raise GraphBreak(f"the attribute {name!r} of a {cx.class_of(owner).__name__} is not modelled")
+
+
+def _through_super(cx: Context, proxy: Super, name: str) -> Outcome:
+    after, instance = cx.constant(proxy.parts[0]), cx.resolve(proxy.parts[1])
+    cls = cx.class_of(instance)
+    if issubclass(cls, type) and after not in cls.__mro__:
+        cls, instance = cx.constant(instance), ABSENT
+    if after not in cls.__mro__ or name == "__class__":
+        raise GraphBreak("super() is used in a way that is not modelled")
+    found = classes.lookup_among(cx, cls.__mro__[cls.__mro__.index(after) + 1 :], name)
+    if is_absent(found):
+        raise _missing(cx, proxy, name)
+    return _bind(cx, found, instance, cls, name)
+
+
+@models(*methods(_GENERIC, "__getattribute__"))
+def _of_instance(cx: Context, owner: Variable, name: Variable) -> Outcome:
+    owner, text, cls = cx.resolve(owner), _name(cx, name), cx.class_of(owner)
+    if not isinstance(owner, Object | Tuple) or issubclass(cls, type):
+        raise GraphBreak(f"object.__getattribute__ is applied to a {cls.__name__}")
+    found = classes.lookup(cx, cls, text)
+    if isinstance(owner, Object) and not _is_data_descriptor(cx, found):
+        own = _own_attribute(cx, owner, text)
+        if not is_absent(own):
+            return own
+    if not is_absent(found):
+        return _bind(cx, found, owner, cls, text)
+    if issubclass(cls, types.ModuleType):
+        if not is_absent(_own_attribute(cx, owner, "__getattr__")):  # type: ignore[arg-type]
+            raise GraphBreak(f"the module has no attribute {text!r} of its own")
+    raise _missing(cx, owner, text)
+
+
+def _own_attribute(cx: Context, owner: Object, name: str) -> Variable:
+    space = classes.namespace(cx, owner)
+    if space is None:
+        return ABSENT
+    source = owner.source and InstanceAttribute(owner.source, name)
+    found = tables.entry(cx, space, name, source)
+    if isinstance(found, Unread) and owner.cls is types.ModuleType:
+        if vars(owner.example).get("__name__") in ("math", "cmath", "numpy", "cupy"):
+            return cx.inputs.read_constant(found.source)
+    return found
+
+
+def _is_data_descriptor(cx: Context, attribute: Variable) -> bool:
+    if is_absent(attribute):
+        return False
+    cls = cx.class_of(attribute)
+    return any(not is_absent(classes.lookup(cx, cls, name)) for name in ("__set__", "__delete__"))
+
+
+@models(type.__getattribute__)
+def _of_class(cx: Context, owner: Variable, name: Variable) -> Outcome:
+    cls, text = cx.constant(owner), _name(cx, name)
+    on_metaclass = classes.lookup(cx, type(cls), text)
+    if text in _DESCRIBING and isinstance(owner := cx.resolve(owner), Object):
+        assert owner.source is not None
+        if type(cx.inputs.example(Attribute(owner.source, text))) in (str, tuple, int, type(None)):
+            return Unread(Attribute(owner.source, text))
+    if not _is_data_descriptor(cx, on_metaclass):
+        found = classes.lookup(cx, cls, text)
+        if not is_absent(found):
+            return _bind(cx, found, ABSENT, cls, text)
+    if is_absent(on_metaclass):
+        raise _missing(cx, owner, text)
+    return _bind(cx, on_metaclass, owner, type(cls), text)
+
+
+def _bind(cx: Context, found: Variable, instance: Variable, cls: type, name: str) -> Outcome:
+    """Apply the descriptor protocol. `instance` is ABSENT for access through the class."""
+    kind = cx.class_of(found)
+    if is_absent(classes.lookup(cx, kind, "__get__")):
+        return found
+    if is_method(cx, found):
+        return found if is_absent(instance) else Method((found, instance))
+    found = cx.resolve(found)
+    if kind is staticmethod:
+        return _held(found, "__func__")
+    if kind is classmethod and is_method(cx, _held(found, "__func__")):
+        return Method((_held(found, "__func__"), cx.wrap(cls)))
+    if kind in (property, _FIELD_OF_NAMED_TUPLE) and is_absent(instance):
+        return found
+    if kind is property:
+        return call(cx, _held(found, "fget"), [instance])
+    if kind is _FIELD_OF_NAMED_TUPLE and isinstance(instance, Tuple):
+        return instance.parts[cx.constant(found).__reduce__()[1][0]]
+    if isinstance(found, Const) and not is_absent(instance):
+        return _stored_attribute(cx, found.value, instance, name)
+    getter = classes.special(cx, found, "__get__")
+    return call_special(cx, getter, found, NONE if is_absent(instance) else instance, cx.wrap(cls))
+
+
+def _held(descriptor: Variable, name: str) -> Variable:
+    if not isinstance(descriptor, Object) or descriptor.source is None:
+        raise GraphBreak("a builtin descriptor is not modelled")
+    return Unread(Attribute(descriptor.source, name))
+
+
+def _is_slot(descriptor: Any) -> bool:
+    is_member = type(descriptor) is types.MemberDescriptorType
+    return is_member and "__slots__" in vars(descriptor.__objclass__)
+
+
+def _stored_attribute(cx: Context, descriptor: Any, owner: Variable, name: str) -> Variable:
+    """One that a builtin descriptor serves from the object's own memory."""
+    if name == "__class__":
+        return cx.wrap(cx.class_of(owner))
+    if isinstance(owner, Object):
+        if name == "__dict__" and not issubclass(owner.cls, type):
+            return classes.namespace(cx, owner)  # type: ignore[return-value]
+        found = cx.path.field(owner, name)
+        if found is None and owner.source is not None:
+            if type(descriptor) is types.MemberDescriptorType or name in (*_STORED, *_DESCRIBING):
+                found = cx.inputs.lookup(Attribute(owner.source, name))
+        elif found is None and _is_slot(descriptor):
+            found = ABSENT
+        elif found is None:
+            found = _derived_attribute(cx, owner, name)
+        if found is not None and is_absent(cx.resolve(found) if name not in _STORED else found):
+            raise _missing(cx, owner, name)
+        if found is not None:
+            return found
+    raise GraphBreak(f"the attribute {name!r} of a {cx.class_of(owner).__name__} is not modelled")
+
+
+def _derived_attribute(cx: Context, owner: Object, name: str) -> Variable | None:
+    if name == "__traceback__":
+        return Traceback((owner,)) if cx.path.field(owner, Field.RAISED_AT) else NONE
+    if name == "maxlen":
+        return Const(sequences.maximum_length(cx, owner))
+    if name == "value" and owner.cls is StopIteration:
+        return (*cx.field(owner, "args").parts, NONE)[0]  # type: ignore[union-attr]
+    if name in ("__name__", "__qualname__") and owner.cls is types.FunctionType:
+        code = cx.constant(cx.path.heap[owner]["__code__"])
+        return Const(code.co_name if name == "__name__" else code.co_qualname)
+    return _STORED.get(name)
+
+
+@models(setattr)
+def _set_attribute(cx: Context, owner: Variable, name: Variable, value: Variable) -> Outcome:
+    owner = cx.resolve(owner)
+    if numeric.is_array(owner) and cx.constant(name) == "shape":
+        return reshaping.set_shape(cx, owner, value)  # type: ignore[arg-type]
+    if isinstance(owner, Data):
+        return numeric.apply(cx, setattr, owner, name, value)
+    return call_special(cx, classes.special(cx, owner, "__setattr__"), owner, name, value)
+
+
+@models(delattr)
+def _delete_attribute(cx: Context, owner: Variable, name: Variable) -> Outcome:
+    return call_special(cx, classes.special(cx, owner, "__delattr__"), owner, name)
+
+
+@models(*methods(_GENERIC, "__setattr__ __delattr__"))
+def _change_instance(cx: Context, owner: Variable, name: Variable, *value: Variable) -> Outcome:
+    """Set the attribute, or with no value delete it."""
+    owner, text = cx.resolve(owner), _name(cx, name)
+    if not isinstance(owner, Object) or issubclass(owner.cls, type):
+        raise GraphBreak(f"an attribute of a {cx.class_of(owner).__name__} is changed")
+    found = classes.lookup(cx, owner.cls, text)
+    if _is_data_descriptor(cx, found):
+        return _change_through(cx, cx.resolve(found), owner, text, value)
+    space = classes.namespace(cx, owner)
+    if space is None and owner.cls.__dictoffset__:
+        raise GraphBreak(f"an attribute is added to a {owner.cls.__name__}")
+    if space is None or (not value and is_absent(tables.remove(cx, space, text))):
+        raise LeaveToRaise
+    if value:
+        tables.store(cx, space, text, *value)
+    return NONE
+
+
+def _change_through(
+    cx: Context, descriptor: Variable, owner: Object, name: str, value: tuple[Variable, ...]
+) -> Outcome:
+    if cx.class_of(descriptor) is property:
+        accessor = cx.resolve(_held(descriptor, "fset" if value else "fdel"))
+        return call(cx, accessor, (owner, *value))
+    if not isinstance(descriptor, Const):
+        method = classes.special(cx, descriptor, "__set__" if value else "__delete__")
+        return call_special(cx, method, descriptor, owner, *value)
+    if value and name == "__traceback__" and isinstance(cx.resolve(value[0]), Traceback):
+        if cx.resolve(value[0]).parts == (owner,):  # type: ignore[attr-defined]
+            return NONE
+    if not value or not _is_slot(descriptor.value):
+        raise GraphBreak(f"the attribute {name!r} of a {owner.cls.__name__} is changed")
+    cx.write(owner, recipes.native_base(owner.cls).__setattr__, Const(name), *value)
+    cx.path.set_field(owner, name, *value)
+    return NONE
+
+
+@models(type.__setattr__)
+def _change_class(cx: Context, owner: Variable, name: Variable, value: Variable) -> Outcome:
+    owner, text = cx.resolve(owner), _name(cx, name)
+    if not isinstance(owner, Object) or text.startswith("__"):
+        raise GraphBreak(f"the attribute {text!r} of a class is changed")
+    if _is_data_descriptor(cx, classes.lookup(cx, owner.cls, text)):
+        raise GraphBreak(f"the metaclass controls the attribute {text!r}")
+    cx.write(owner, type.__setattr__, name, value)
+    cx.path.set_field(owner, text, value)
+    return NONE
+
+
+@models(intrinsics.context_method)
+def _context_method(cx: Context, manager: Variable, name: Variable) -> Outcome:
+    cls, text = cx.class_of(manager), _name(cx, name)
+    found = Const(getattr(cls, text)) if cls is np.errstate else classes.lookup(cx, cls, text)
+    if is_absent(found):
+        raise LeaveToRaise
+    return _bind(cx, found, cx.resolve(manager), cls, text)
+
+
+@models(intrinsics.import_from)
+def _import_from(cx: Context, module: Variable, name: Variable) -> Outcome:
+    try:
+        return get_attribute(cx, module, name)
+    except Raised:
+        raise GraphBreak("a submodule is imported") from None
+
+
+@models(vars)
+def _vars(cx: Context, owner: Variable) -> Outcome:
+    return get_attribute(cx, owner, Const("__dict__"))

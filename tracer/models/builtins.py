@@ -1,0 +1,309 @@
+"""The builtin functions that no other module covers."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import math
+import operator
+import sys
+import types
+import typing
+from typing import Any
+
+from framefuse.graph.types import ObjectType, ScalarType, scalar_type_of
+from framefuse.runtime.sources import Fixed, InstanceAttribute, Item
+from framefuse.tracer import constants
+from framefuse.tracer.code import intrinsics
+from framefuse.tracer.context import Context
+from framefuse.tracer.dialects import PYTHON
+from framefuse.tracer.dialects.python import select
+from framefuse.tracer.models import cells, classes, items, iteration, numeric, operators, polyfills
+from framefuse.tracer.models.calls import call, call_special, pure
+from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.registry import Outcome, models, models_each
+from framefuse.tracer.models.sequences import collect_first
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise
+from framefuse.tracer.variables import (
+    NONE,
+    Const,
+    Data,
+    Object,
+    Traceback,
+    Tuple,
+    Unread,
+    Variable,
+    is_absent,
+    is_const,
+)
+
+_STRING = ObjectType(str, inert=True)
+_CONVERSIONS: dict[Any, str] = {int: "__int__", float: "__float__", round: "__round__"}
+_REDUCTIONS: dict[Any, Any] = {
+    sum: polyfills.total,
+    math.prod: polyfills.product,
+    any: polyfills.any_of,
+    all: polyfills.all_of,
+}
+_PLAIN_CHECKS = (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
+
+
+@models(operator.call)
+def _call(cx: Context, callee: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
+    return call(cx, callee, args, kwargs)
+
+
+@models(typing.cast)
+def _cast(cx: Context, typ: Variable, val: Variable) -> Variable:
+    return val
+
+
+# Types
+
+
+@models(type)
+def _type(cx: Context, instance: Variable) -> Variable:
+    return cx.wrap(_true_class(cx, instance))
+
+
+def _true_class(cx: Context, instance: Variable) -> type:
+    cls = cx.class_of(instance)
+    if cls is types.GeneratorType and cx.is_stand_in(instance):
+        raise GraphBreak("the class of a builtin iterator is asked for")
+    return cls
+
+
+@models(callable)
+def _callable(cx: Context, instance: Variable) -> Variable:
+    return Const(not is_absent(classes.lookup(cx, cx.class_of(instance), "__call__")))
+
+
+def _plain_classes(cx: Context, variable: Variable) -> Any:
+    """Classes whose checks look at the class alone."""
+    found = cx.constant(variable)
+    pending = [found]
+    while pending:
+        each = pending.pop()
+        if type(each) in (tuple, types.UnionType):
+            pending += getattr(each, "__args__", each)
+        elif getattr(type(each), "__instancecheck__", None) not in _PLAIN_CHECKS:
+            raise GraphBreak(f"{each!r} has an instance check of its own")
+    return found
+
+
+@models(isinstance)
+def _isinstance(cx: Context, instance: Variable, wanted: Variable) -> Variable:
+    cls = _true_class(cx, instance)
+    if not constants.is_frozen_class(cls):
+        if not isinstance(cx.resolve(classes.lookup(cx, cls, "__class__")), Const):
+            raise GraphBreak(f"{cls.__name__} overrides __class__")
+    return cx.fold(functools.partial(issubclass, cls, _plain_classes(cx, wanted)))
+
+
+@models(issubclass)
+def _issubclass(cx: Context, cls: Variable, wanted: Variable) -> Variable:
+    return cx.fold(functools.partial(issubclass, cx.constant(cls), _plain_classes(cx, wanted)))
+
+
+@models(intrinsics.class_has_flag)
+def _class_has_flag(cx: Context, subject: Variable, flag: Variable) -> Variable:
+    return Const(bool(cx.class_of(subject).__flags__ & cx.constant(flag)))
+
+
+# Exceptions
+
+
+@models(intrinsics.exception_matches)
+def _exception_matches(cx: Context, error: Variable, wanted: Variable) -> Variable:
+    found = cx.constant(wanted)
+    candidates = found if isinstance(found, tuple) else (found,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in candidates):
+        raise LeaveToRaise
+    return Const(any(each in cx.class_of(error).__mro__ for each in candidates))
+
+
+@models(sys.exception)
+def _current_exception(cx: Context) -> Variable:
+    if cx.path.handling is None:
+        raise GraphBreak("the exception that a caller is handling is asked for")
+    return cx.path.handling
+
+
+@models(sys.exc_info)
+def _exception_info(cx: Context) -> Variable:
+    error = _current_exception(cx)
+    return Tuple((_type(cx, error), error, Traceback((error,))))
+
+
+# Numbers
+
+
+@models_each(*_CONVERSIONS, complex, pow)
+def _convert(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) -> Outcome:
+    args = tuple(map(cx.resolve, args))
+    if builtin is pow and len(args) == 2:
+        return operators.binary(cx, operator.pow, *args)
+    if args and isinstance(args[0], Object) and builtin in _CONVERSIONS:
+        method = classes.special(cx, args[0], _CONVERSIONS[builtin])
+        if is_absent(method) or isinstance(method, Const) or kwargs:
+            raise GraphBreak(f"{builtin.__name__}() of a {args[0].cls.__name__} is not modelled")
+        expected = builtin if builtin is not round else object
+        return inline_ours(cx, polyfills.convert_by_method, expected, method, *args)
+    if not any(map(numeric.is_numeric, args)):
+        return pure(cx, builtin, *args, **kwargs)
+    if builtin is complex and len(args) == 2:
+        args = tuple(numeric.to_python(cx, arg) for arg in args)
+        if all(map(cx.is_static, args)):
+            return cx.fold(complex, *args)
+    return numeric.apply(cx, builtin, *args, **kwargs)
+
+
+@models_each(min, max)
+def _extreme(cx: Context, builtin: Any, /, *args: Variable, **options: Variable) -> Outcome:
+    if not args:
+        raise LeaveToRaise
+    if len(args) == 2 and not options:
+        return _extreme_of_two(cx, builtin, *map(cx.resolve, args))
+    iterable = cx.resolve(args[0]) if len(args) == 1 else Tuple(args)
+    if not options and items.known_items(cx, iterable) == ():
+        raise LeaveToRaise
+    if not iteration.can_iterate(cx, iterable):
+        return numeric.library_call(cx, builtin, args, options)
+    return inline_ours(cx, polyfills.extreme, builtin, iterable, **options)
+
+
+def _scalar_type(variable: Variable) -> ScalarType | None:
+    if isinstance(variable, Data) and isinstance(variable.value.type, ScalarType):
+        return variable.value.type
+    return scalar_type_of(variable.value) if isinstance(variable, Const) else None
+
+
+def _extreme_of_two(cx: Context, builtin: Any, a: Variable, b: Variable) -> Outcome:
+    if cx.is_static(a) and cx.is_static(b):
+        return cx.fold(builtin, a, b)
+    kind = _scalar_type(a)
+    if kind is None or kind != _scalar_type(b):
+        return inline_ours(cx, polyfills.extreme_of_two, builtin, a, b)
+    if kind.cls is int:
+        return numeric.apply(cx, builtin, a, b)
+    beats = numeric.apply(cx, operator.lt if builtin is min else operator.gt, b, a)
+    flag = operators.truth(cx, beats)
+    if isinstance(flag, Const):
+        return b if flag.value else a
+    return numeric.call(cx, PYTHON, select, (flag, b, a), {})  # type: ignore[arg-type]
+
+
+@models_each(*_REDUCTIONS)
+def _reduce(cx: Context, builtin: Any, iterable: Variable, /, *args: Any, **kwargs: Any) -> Outcome:
+    if not iteration.can_iterate(cx, iterable):
+        return numeric.library_call(cx, builtin, (iterable, *args), kwargs)
+    known = items.known_items(cx, iterable)
+    if known is not None and builtin not in (any, all):
+        operands = (Tuple(tuple(known)), *args)
+        if not kwargs and all(cx.is_static(operand) for operand in operands):
+            return pure(cx, builtin, *operands)
+    return inline_ours(cx, _REDUCTIONS[builtin], iterable, *args, **kwargs)
+
+
+@models(math.fsum)
+def _exact_sum(cx: Context, iterable: Variable) -> Outcome:
+    if items.known_items(cx, iterable) is None and not numeric.is_numeric(cx.resolve(iterable)):
+        if not items.is_open(cx, cx.resolve(iterable)):
+            return collect_first(cx, math.fsum, [iterable], 0)
+    return numeric.library_call(cx, math.fsum, [iterable], {}, ScalarType(float))
+
+
+@models(functools.reduce)
+def _fold_left(cx: Context, function: Variable, iterable: Variable, *initial: Variable) -> Outcome:
+    iteration.require_iterable(cx, iterable)
+    return inline_ours(cx, polyfills.reduce, function, iterable, *initial)
+
+
+# Text
+
+
+@models_each(str, repr, ascii, format, intrinsics.build_string)
+def _text(cx: Context, builtin: Any, /, *args: Variable) -> Outcome:
+    first = cx.resolve(args[0]) if args else NONE
+    if isinstance(first, Object) and first.cls is type:
+        return cx.fold(builtin, *args)
+    if isinstance(first, Object) and first.cls is not list:
+        return _text_of_object(cx, builtin, first, args[1:])
+    if all(map(cx.is_static, args)):
+        return cx.fold(builtin, *args)
+    return numeric.library_call(cx, builtin, args, {}, _STRING)
+
+
+def _text_of_object(cx: Context, builtin: Any, instance: Object, rest: Any) -> Outcome:
+    if builtin is format and not any(map(cx.constant, rest)):
+        if is_const(classes.special(cx, instance, "__format__"), object.__format__):
+            builtin, rest = str, ()
+    if builtin is str and is_const(classes.special(cx, instance, "__str__"), object.__str__):
+        builtin = repr
+    method = classes.special(cx, instance, f"__{builtin.__name__}__")
+    if is_absent(method):
+        raise GraphBreak(f"{builtin.__name__}() of a {instance.cls.__name__} is not modelled")
+    if builtin is format and not rest:
+        rest = (Const(""),)
+    if isinstance(method, Const):
+        return call_special(cx, method, instance, *rest)
+    return inline_ours(cx, polyfills.convert_by_method, str, method, instance, *rest)
+
+
+@models(BaseException.__str__)
+def _message(cx: Context, error: Variable) -> Outcome:
+    error = cx.resolve(error)
+    args = cx.field(error, "args") if isinstance(error, Object) else None
+    if not isinstance(args, Tuple) or issubclass(cx.class_of(error), AttributeError):
+        raise GraphBreak("the message of this exception is not known while tracing")
+    return _text(cx, str, *(args.parts if len(args.parts) < 2 else [args]))
+
+
+@models(str.join)
+def _join(cx: Context, separator: Variable, iterable: Variable) -> Outcome:
+    found = items.known_items(cx, iterable)
+    if found is None:
+        return collect_first(cx, str.join, (separator, iterable), 1)
+    return pure(cx, str.join, separator, Tuple(tuple(found)))
+
+
+@models_each(chr, ord, bin, hex, oct, bytes)
+def _pure(cx: Context, builtin: Any, /, *args: Variable) -> Variable:
+    return pure(cx, builtin, *args)
+
+
+@models(print)
+def _print(cx: Context, /, *args: Variable, **options: Variable) -> Variable:
+    """Printing plain data runs none of the user's code, so it stays in the graph, in order."""
+    if "file" in options:
+        raise GraphBreak("print() is given a file")
+    shown = [_printable(cx, argument) for argument in args]
+    named = {name: numeric.plain_operand(cx, option) for name, option in options.items()}
+    cx.builder.library_call(print, shown, named, None, effect=True)
+    return NONE
+
+
+def _printable(cx: Context, argument: Variable) -> Any:
+    if isinstance(argument, Unread) and cx.class_of(argument) in (str, int):
+        return cx.inputs.handle(argument.source, ObjectType(inert=True))
+    return numeric.plain_operand(cx, argument)
+
+
+# Modules
+
+
+@models(intrinsics.import_name)
+def _import(cx: Context, level: Variable, names: Variable, _: Variable, name: Variable) -> Variable:
+    module, wanted = cx.constant(name), cx.constant(names)
+    if cx.constant(level) or module not in sys.modules:
+        raise GraphBreak(f"{module or 'a module'} is imported", "import it at the top of the file")
+    modules = InstanceAttribute(Fixed(sys), "modules")
+    found = cx.inputs.read(Item(modules, module))
+    if wanted and not all(each in vars(sys.modules[module]) for each in wanted):
+        raise GraphBreak(f"a submodule of {module} is imported", "import it at the top of the file")
+    return found if wanted else cx.inputs.read(Item(modules, module.partition(".")[0]))
+
+
+@models(globals)
+def _globals(cx: Context) -> Variable:
+    return cells.globals_of(cx, cx.path.frame.function)

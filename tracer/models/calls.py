@@ -1,0 +1,144 @@
+"""Decides how a call is traced: by a model, by a dialect, inline, or not at all."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from framefuse.graph.printer import callable_name
+from framefuse.runtime import directives
+from framefuse.runtime.sources import Attribute
+from framefuse.tracer import constants
+from framefuse.tracer.context import Context
+from framefuse.tracer.dialects import NUMPY, PYTHON, dialect_knowing
+from framefuse.tracer.models import classes, numeric
+from framefuse.tracer.models.frames import inline
+from framefuse.tracer.models.registry import MODELS, Model, Outcome
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise
+from framefuse.tracer.variables import Const, Data, Method, Object, Unread, Variable, is_absent
+
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_IMMUTABLE = (str, bytes, int, float, complex, frozenset, range, slice, np.dtype)
+
+
+def call(
+    cx: Context, callee: Variable, args: Sequence[Variable], kwargs: Mapping[str, Variable] = {}
+) -> Outcome:
+    callee = cx.resolve(callee)
+    if isinstance(callee, Method):
+        return call(cx, callee.parts[0], (callee.parts[1], *args), kwargs)
+    if isinstance(callee, Const) and callable(callee.value):
+        return _call_constant(cx, callee, args, kwargs)
+    if isinstance(callee, Data) and numeric.is_opaque(callee) and callee.value.type.inert:
+        return numeric.library_call(cx, _call_method, (callee, *args), kwargs, mutates=True)
+    if isinstance(callee, Object) and callee.source is not None:
+        example = callee.example
+        if directives.custom_op_of(example) is not None:
+            return MODELS[directives.CustomOp](cx, cx.constant(callee), *args, **kwargs)
+        if callee.cls in (types.FunctionType, type) and example in MODELS:
+            return _run(MODELS[cx.constant(callee)], cx, args, kwargs)
+        if issubclass(callee.cls, directives.Compiled):
+            return call(cx, Unread(Attribute(callee.source, "_target")), args, kwargs)
+    if isinstance(callee, Object) and callee.cls is types.FunctionType:
+        return inline(cx, callee, args, kwargs)
+    if isinstance(callee, Object) and callee.cls is types.BuiltinFunctionType:
+        raise _opaque(callee.example)
+    method = classes.special(cx, callee, "__call__")
+    if is_absent(method):
+        raise LeaveToRaise
+    return call_special(cx, method, callee, *args, **kwargs)
+
+
+def _call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)
+
+
+def call_special(
+    cx: Context, method: Variable, instance: Variable, /, *args: Variable, **kwargs: Variable
+) -> Outcome:
+    """Call what `classes.special` found."""
+    if not is_method(cx, method):
+        raise GraphBreak(f"a special method of {cx.class_of(instance).__name__} is not a function")
+    return call(cx, method, (instance, *args), kwargs)
+
+
+def is_method(cx: Context, attribute: Variable) -> bool:
+    """Whether a class attribute binds to an instance as a plain function does."""
+    return issubclass(
+        cx.class_of(attribute), (types.FunctionType, directives.Compiled, *_DESCRIPTORS)
+    )
+
+
+def _call_constant(
+    cx: Context, callee: Const, args: Sequence[Variable], kwargs: Mapping[str, Variable]
+) -> Outcome:
+    target = callee.value
+    if target in MODELS:
+        return _run(MODELS[target], cx, args, kwargs)
+    if directives.custom_op_of(target) is not None:
+        return MODELS[directives.CustomOp](cx, target, *args, **kwargs)
+    dialect = dialect_knowing(target)
+    if dialect is PYTHON:
+        return numeric.call_math(cx, target, args, kwargs)
+    if dialect is not None:
+        return numeric.call(cx, dialect, target, args, kwargs)
+    if isinstance(target, types.FunctionType) and target.__module__.startswith("framefuse."):
+        return inline(cx, callee, args, kwargs)
+    if isinstance(target, type):
+        return MODELS[type.__call__](cx, callee, *args, **kwargs)
+    receiver = cx.resolve(args[0]) if args else None
+    if receiver is not None and _is_method_of(cx, target, receiver):
+        if numeric.is_python_number(receiver) and isinstance(receiver, Data):
+            return numeric.call(cx, PYTHON, target, args, kwargs)
+        if numeric.is_numeric(receiver):
+            return numeric.call(cx, NUMPY, target, args, kwargs)
+        if issubclass(cx.class_of(receiver), _IMMUTABLE) and not isinstance(receiver, Object):
+            return pure(cx, target, *args, **kwargs)
+    raise _opaque(target)
+
+
+def _is_method_of(cx: Context, target: Any, receiver: Variable) -> bool:
+    name = getattr(target, "__name__", "")
+    return getattr(cx.class_of(receiver), name, None) is target
+
+
+def pure(cx: Context, target: Any, /, *args: Variable, **kwargs: Variable) -> Variable:
+    """A builtin that only computes from plain data: now if it can be, else when the graph runs."""
+    structure = [numeric.plain_operand(cx, arg) for arg in (*args, *kwargs.values())]
+    if not all(map(_is_constant, structure)):
+        return numeric.library_call(cx, target, args, kwargs)
+    named = dict(zip(kwargs, structure[len(args) :], strict=True))
+    return cx.fold(lambda: target(*structure[: len(args)], **named))
+
+
+def _is_constant(structure: Any) -> bool:
+    if type(structure) in (tuple, list):
+        return all(map(_is_constant, structure))
+    if type(structure) is slice:
+        return _is_constant((structure.start, structure.stop, structure.step))
+    plain = constants.is_plain_data(structure) or type(structure) is range
+    return plain or constants.is_frozen_object(structure)
+
+
+def _run(model: Model, cx: Context, args: Sequence[Variable], kwargs: Mapping[str, Any]) -> Outcome:
+    try:
+        return model(cx, *args, **kwargs)
+    except TypeError as error:
+        # Raised by the call itself, not in the model's body: the user's arguments do not fit.
+        depth, entry = 0, error.__traceback__
+        while entry is not None:
+            depth += entry.tb_frame.f_code.co_name != "<lambda>"
+            entry = entry.tb_next
+        if depth > 1:
+            raise
+        raise GraphBreak("a builtin is called with arguments that are not modelled") from None
+
+
+def _opaque(target: object) -> GraphBreak:
+    return GraphBreak(
+        f"{callable_name(target)} is native code that framefuse cannot trace",
+        "call it outside the compiled code, or declare it with framefuse.custom_op",
+    )

@@ -1,0 +1,104 @@
+"""Generators: a frame that is put away in the heap at each `yield`."""
+
+from __future__ import annotations
+
+import types
+
+from framefuse.tracer.context import Context
+from framefuse.tracer.models import polyfills
+from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.registry import Outcome, models
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise, Raised, Restart
+from framefuse.tracer.state import Frame
+from framefuse.tracer.variables import (
+    ABSENT,
+    NONE,
+    Const,
+    Field,
+    Object,
+    Suspended,
+    Variable,
+    is_const,
+)
+
+
+def suspend(cx: Context, frame: Frame) -> Object:
+    """Put the frame away in its generator, which is made at its first step."""
+    state = (frame.function, *frame.variables.values(), *frame.stack)
+    saved = Suspended(state, (frame.program, frame.index, tuple(frame.variables)))
+    generator = frame.generator or cx.new(types.GeneratorType, {})
+    cx.path.set_field(generator, Field.FRAME, saved)
+    return generator
+
+
+def _saved(cx: Context, generator: Variable) -> tuple[Object, Variable]:
+    generator = cx.resolve(generator)
+    if not isinstance(generator, Object) or cx.is_real(generator):
+        raise GraphBreak("a generator from outside the compiled code is advanced")
+    saved = cx.field(generator, Field.FRAME)
+    if saved is None or saved is ABSENT:
+        raise GraphBreak("a generator is advanced while it runs")
+    return generator, saved
+
+
+def _restore(cx: Context, generator: Object, saved: Suspended, default: Variable | None) -> Frame:
+    program, index, names = saved.form  # type: ignore[misc]
+    function, *state = saved.parts
+    cx.path.set_field(generator, Field.FRAME, ABSENT)
+    variables, stack = dict(zip(names, state, strict=False)), state[len(names) :]
+    return Frame(
+        program, function, variables, stack, index, generator, default, isinstance(function, Const)
+    )
+
+
+def _has_started(saved: Suspended) -> bool:
+    program, index, _ = saved.form  # type: ignore[misc]
+    return program.steps[index].name == "yield"
+
+
+@models(types.GeneratorType.send, types.GeneratorType.__next__)
+def resume(
+    cx: Context, generator: Variable, sent: Variable = NONE, *, default: Variable | None = None
+) -> Outcome:
+    generator, saved = _saved(cx, generator)
+    if not isinstance(saved, Suspended):
+        if default is None:
+            raise cx.error(StopIteration())
+        return default
+    if not _has_started(saved) and not is_const(cx.resolve(sent), None):
+        raise LeaveToRaise
+    frame = _restore(cx, generator, saved, default)
+    frame.stack.append(sent)
+    frame.index += 1
+    return frame
+
+
+@models(types.GeneratorType.throw)
+def _throw(cx: Context, generator: Variable, *thrown: Variable) -> Outcome:
+    generator, saved = _saved(cx, generator)
+    error = cx.resolve(thrown[1] if len(thrown) > 1 else thrown[0])
+    if not isinstance(error, Object) or not issubclass(error.cls, BaseException):
+        raise GraphBreak("a generator is thrown something that is not an exception instance")
+    if isinstance(saved, Suspended):
+        program, index, _ = saved.form  # type: ignore[misc]
+        if program.delegates_at(index):
+            raise Restart(program, "an exception is thrown into its `yield from`")
+        cx.path.frames.append(_restore(cx, generator, saved, None))
+    raise Raised(error, is_new=False)
+
+
+@models(types.GeneratorType.close)
+def _close(cx: Context, generator: Variable) -> Outcome:
+    generator, saved = _saved(cx, generator)
+    if needs_closing(saved):
+        return inline_ours(cx, polyfills.close, generator)
+    cx.path.set_field(generator, Field.FRAME, NONE)
+    return NONE
+
+
+def needs_closing(saved: Variable | None) -> bool:
+    """Whether a generator is suspended under a handler, which runs when it is closed or freed."""
+    if not isinstance(saved, Suspended):
+        return False
+    program, index, _ = saved.form  # type: ignore[misc]
+    return program.steps[index].handler is not None or program.delegates_at(index)

@@ -1,0 +1,217 @@
+"""Hands calls on arrays and numbers to the dialects."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from framefuse.graph import sizes
+from framefuse.graph.builder import NoRule, WouldRaise
+from framefuse.graph.ir import Value, leaves, map_leaves
+from framefuse.graph.printer import callable_name
+from framefuse.graph.types import BOOL, INERT, INT, ArrayType, ObjectType, ScalarType, Type
+from framefuse.runtime.guards import FloatErrorsRaise, float_errors_raise
+from framefuse.tracer.context import Context
+from framefuse.tracer.dialects import NUMPY, PYTHON
+from framefuse.tracer.dialects.protocol import Dialect
+from framefuse.tracer.models import items
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise
+from framefuse.tracer.variables import (
+    Const,
+    Data,
+    Object,
+    Prefix,
+    Range,
+    Slice,
+    Tuple,
+    Variable,
+)
+
+_COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
+    operator.eq: sizes.equal,
+    operator.ne: lambda a, b: ~sizes.equal(a, b),
+    operator.lt: sizes.less,
+    operator.le: sizes.at_most,
+    operator.gt: lambda a, b: sizes.less(b, a),
+    operator.ge: lambda a, b: sizes.at_most(b, a),
+}
+_ON_INTEGERS = (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
+
+
+def is_numeric(variable: Variable) -> bool:
+    """Whether a resolved variable belongs to a dialect."""
+    return isinstance(variable, Data) or (
+        isinstance(variable, Const) and isinstance(variable.value, np.generic)
+    )
+
+
+def is_python_number(variable: Variable) -> bool:
+    if isinstance(variable, Data):
+        return isinstance(variable.value.type, ScalarType) and variable.value.type.is_python
+    return isinstance(variable, Const) and type(variable.value) in (bool, int, float, complex)
+
+
+def is_array(variable: Variable) -> bool:
+    return isinstance(variable, Data) and isinstance(variable.value.type, ArrayType)
+
+
+def is_opaque(variable: Variable) -> bool:
+    return isinstance(variable, Data) and isinstance(variable.value.type, ObjectType)
+
+
+def as_data(items: list[Any]) -> list[Any]:
+    """Marks, in a graph, where a list is known to hold plain data only."""
+    return items
+
+
+def operand(cx: Context, variable: Variable) -> Any:
+    """The values and constants that a dialect takes in place of a variable."""
+    variable = cx.resolve(variable)
+    if isinstance(variable, Const | Data):
+        return variable.value
+    if isinstance(variable, Tuple):
+        return tuple(operand(cx, part) for part in variable.parts)
+    if isinstance(variable, Slice):
+        return slice(*(operand(cx, part) for part in variable.parts))
+    if isinstance(variable, Range):
+        return cx.constant(variable)
+    if isinstance(variable, Object) and variable.cls is list:
+        stored = items.stored_items(cx, variable)
+        if stored.form is Prefix.INERT and all(map(items.is_inert, stored.parts)):
+            handle, kind = cx.make_real([variable]), ObjectType(list, inert=True)
+            return cx.builder.library_call(as_data, handle, {}, kind, effect=True, can_fail=False)
+        return [operand(cx, item) for item in items.sequence_items(cx, variable)]
+    raise GraphBreak(
+        f"a {cx.class_of(variable).__name__} is used where an array or a number is expected",
+        "convert it with numpy.asarray before the compiled code",
+    )
+
+
+def apply(cx: Context, target: Callable[..., Any], *args: Variable, **kwargs: Variable) -> Variable:
+    """An operator or a conversion, by the dialect that its operands belong to."""
+    args = tuple(map(cx.resolve, args))
+    is_python = all(map(is_python_number, args[:1] if target is getattr else args))
+    result = call(cx, PYTHON if is_python else NUMPY, target, args, kwargs)
+    if is_python and isinstance(result, Data) and result.value.type == BOOL:
+        _note_condition(cx, target, args, result.value)
+    return result
+
+
+def _note_condition(cx: Context, target: Any, args: Sequence[Variable], result: Value) -> None:
+    first = args[0].value  # type: ignore[attr-defined]
+    if target is operator.not_ and first in cx.conditions:
+        cx.conditions[result] = ~cx.conditions[first]
+    elif all(cx.class_of(arg) is int for arg in args):
+        measured = [cx.size_of(arg) for arg in args]
+        if target in _COMPARISONS:
+            cx.conditions[result] = _COMPARISONS[target](*measured)
+        elif target in (operator.truth, bool):
+            cx.conditions[result] = ~sizes.equal(measured[0], 0)
+
+
+def call_math(cx: Context, target: Any, args: Sequence[Variable], kwargs: Any) -> Variable:
+    """A function of `math` or `cmath`, which reads a NumPy scalar as a Python number."""
+    if all(map(cx.is_static, (*args, *kwargs.values()))):
+        return cx.fold(target, *args, **kwargs)
+    converted = [to_python(cx, arg, integral=target in _ON_INTEGERS) for arg in args]
+    if all(map(cx.is_static, (*converted, *kwargs.values()))):
+        return cx.fold(target, *converted, **kwargs)
+    if target in (math.floor, math.ceil, math.trunc) and not issubclass(
+        cx.class_of(args[0]), float | int
+    ):
+        return library_call(cx, target, args, kwargs, INT)  # these ask the scalar itself
+    return call(cx, PYTHON, target, converted, kwargs)
+
+
+def to_python(cx: Context, number: Variable, *, integral: bool = False) -> Variable:
+    number = cx.resolve(number)
+    if is_python_number(number) or not is_numeric(number):
+        return number
+    if issubclass(cx.class_of(number), np.complexfloating):
+        raise GraphBreak("a complex NumPy scalar is passed where a Python number is expected")
+    return apply(cx, operator.index if integral else float, number)
+
+
+def call(
+    cx: Context,
+    dialect: Dialect,
+    target: Callable[..., Any],
+    args: Sequence[Variable],
+    kwargs: Mapping[str, Variable],
+) -> Variable:
+    operands = [operand(cx, arg) for arg in args], {k: operand(cx, v) for k, v in kwargs.items()}
+    if dialect is NUMPY:
+        cx.builder.float_errors_raise = floats_are_strict(cx)
+    try:
+        try:
+            return cx.wrap(dialect.call(cx.builder, target, *operands))
+        except NoRule:
+            if not any(_is_settled(cx, leaf) for leaf in leaves(operands)):
+                raise
+        settled = map_leaves(lambda x: cx.constant(Data(x)) if _is_settled(cx, x) else x, operands)
+        if dialect is PYTHON and not any(isinstance(leaf, Value) for leaf in leaves(settled)):
+            return cx.fold(target, *args, **kwargs)
+        return cx.wrap(dialect.call(cx.builder, target, *settled))
+    except NoRule as reason:
+        counts = any(isinstance(leaf, Value) and leaf.type == INT for leaf in leaves(operands))
+        why = f"{callable_name(target)} cannot stay in the graph: {reason}"
+        raise GraphBreak(why, needs_constant=counts) from None
+    except WouldRaise:
+        raise LeaveToRaise from None
+
+
+def _is_settled(cx: Context, leaf: Any) -> bool:
+    """An int or a bool that can be made a constant, for a rule that needs one."""
+    return isinstance(leaf, Value) and leaf.type in (INT, BOOL) and cx.can_specialise(leaf)
+
+
+def floats_are_strict(cx: Context) -> bool:
+    if cx.strict_outside is None:
+        cx.strict_outside = float_errors_raise()
+        cx.inputs.guard(FloatErrorsRaise(cx.strict_outside))
+    return cx.strict_outside or any(cx.path.strict_floats)
+
+
+def library_call(
+    cx: Context,
+    target: Callable[..., Any],
+    args: Sequence[Variable],
+    kwargs: Mapping[str, Variable],
+    returns: Type | None = INERT,
+    *,
+    mutates: bool = False,
+) -> Variable:
+    """A builtin on plain data that exists only at run time, such as `format` or `sum`."""
+    positional = [plain_operand(cx, arg) for arg in args]
+    named = {name: plain_operand(cx, arg) for name, arg in kwargs.items()}
+    shared = [
+        leaf
+        for leaf in leaves((positional, named))
+        if isinstance(leaf, Value) and not isinstance(leaf.type, ScalarType)
+    ]
+    result = cx.builder.library_call(
+        target,
+        positional,
+        named,
+        returns,
+        writes=shared if mutates else (),
+        aliases=shared if returns == INERT else (),
+        effect=mutates,
+    )
+    return cx.wrap(result)
+
+
+def plain_operand(cx: Context, variable: Variable) -> Any:
+    """As `operand`, but refusing what would arrive as another class."""
+    variable = cx.resolve(variable)
+    if isinstance(variable, Tuple) and variable.form is not None:
+        raise GraphBreak(f"a {cx.class_of(variable).__name__} is passed to a builtin")
+    if isinstance(variable, Tuple):
+        return tuple(plain_operand(cx, part) for part in variable.parts)
+    if isinstance(variable, Object) and variable.cls is list and not items.is_open(cx, variable):
+        return [plain_operand(cx, item) for item in items.sequence_items(cx, variable)]
+    return operand(cx, variable)

@@ -1,0 +1,273 @@
+"""Operators, truth and identity: folded, handed to a dialect, or sent to special methods."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from framefuse.graph.types import BOOL, ScalarType
+from framefuse.runtime.guards import DistinctObjects
+from framefuse.runtime.sources import Fixed, Source
+from framefuse.tracer import constants
+from framefuse.tracer.context import Context
+from framefuse.tracer.models import classes, numeric, polyfills
+from framefuse.tracer.models.calls import call_special, is_method, pure
+from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.registry import Outcome, models, models_each
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise
+from framefuse.tracer.variables import (
+    FALSE,
+    TRUE,
+    Compound,
+    Const,
+    Data,
+    Object,
+    Range,
+    Tuple,
+    Unread,
+    Variable,
+    View,
+    is_absent,
+    is_const,
+)
+
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+# For each function: its special method in place, on the left operand and on the right one.
+_BINARY: dict[Any, tuple[str | None, str, str]] = {
+    **{getattr(operator, f"__{n}__"): (None, f"__{n}__", f"__r{n}__") for n in _ARITHMETIC},
+    **{getattr(operator, f"i{n}"): (f"__i{n}__", f"__{n}__", f"__r{n}__") for n in _ARITHMETIC},
+    **{getattr(operator, n): (None, f"__{n}__", f"__{m}__") for n, m in _MIRRORED.items()},
+    divmod: (None, "__divmod__", "__rdivmod__"),
+}
+_UNARY: dict[Any, str] = {
+    operator.neg: "__neg__",
+    operator.pos: "__pos__",
+    operator.invert: "__invert__",
+    operator.abs: "__abs__",
+    operator.index: "__index__",
+    abs: "__abs__",
+}
+_SUBSCRIPTS: dict[Any, str] = {
+    operator.getitem: "__getitem__",
+    operator.setitem: "__setitem__",
+    operator.delitem: "__delitem__",
+    operator.contains: "__contains__",
+}
+
+
+def _is_builtin_sequence(cx: Context, variable: Variable) -> bool:
+    return not isinstance(variable, Data) and cx.class_of(variable) in (list, tuple, str, bytes)
+
+
+@models_each(*_BINARY)
+def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
+    a, b = cx.resolve(a), cx.resolve(b)
+    if isinstance(a, Const) and isinstance(a.value, str | bytes) and function is operator.mod:
+        return pure(cx, function, a, b)
+    if numeric.is_numeric(a) or numeric.is_numeric(b):
+        arrayed, other = (a, b) if numeric.is_numeric(a) else (b, a)
+        if numeric.is_python_number(arrayed) and not numeric.is_numeric(other):
+            if numeric.is_python_number(other):
+                return numeric.apply(cx, function, a, b)
+        elif function is operator.iadd and isinstance(a, Object) and a.cls is list:
+            pass  # the list extends itself
+        elif not isinstance(other, Object) or other.cls is list:
+            if _is_builtin_sequence(cx, other) and not numeric.is_array(arrayed):
+                return numeric.library_call(cx, function, (a, b), {}, mutates=True)
+            return numeric.apply(cx, function, a, b)
+    elif cx.is_static(a) and cx.is_static(b):
+        return cx.fold(function, a, b)
+    return _by_special_methods(cx, function, a, b)
+
+
+def _by_special_methods(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
+    in_place, forward, reflected = _BINARY[function]
+    left, right = cx.class_of(a), cx.class_of(b)
+    is_comparison = forward[2:-2] in _MIRRORED
+    attempts = [(forward, a, b)]
+    if left is not right or is_comparison:
+        overrides = getattr(right, reflected, None) is not getattr(left, reflected, None)
+        goes_first = left is not right and left in right.__mro__ and (overrides or is_comparison)
+        attempts.insert(0 if goes_first else 1, (reflected, b, a))
+    if in_place:
+        attempts.insert(0, (in_place, a, b))
+    candidates = []
+    for name, owner, other in attempts:
+        method = classes.special(cx, owner, name)
+        if is_absent(method) or _declines(cx, name, owner, other):
+            continue
+        if not is_method(cx, method):
+            raise GraphBreak(f"{cx.class_of(owner).__name__}.{name} is not a function")
+        candidates.append(Tuple((method, owner, other)))
+    if function in (operator.eq, operator.ne):
+        by_identity = operator.is_ if function is operator.eq else operator.is_not
+        candidates.append(Tuple((Const(by_identity), a, b)))
+    if not candidates:
+        raise LeaveToRaise
+    names = (left.__name__, right.__name__)
+    return inline_ours(cx, polyfills.first_implemented, Tuple(tuple(candidates)), function, names)
+
+
+def _declines(cx: Context, name: str, owner: Variable, other: Variable) -> bool:
+    """Whether a builtin's method is sure to return NotImplemented, or is tried only last."""
+    cls, other_cls = cx.class_of(owner), cx.class_of(other)
+    if cls in (bool, int, float, complex, str, bytes, type(None)):
+        repeats = cls in (str, bytes) and other_cls is int and "mul" in name
+        return not repeats and not issubclass(other_cls, int | float | complex | str | bytes)
+    if cls in (list, tuple) and name in ("__add__", "__mul__", "__rmul__"):
+        return not issubclass(other_cls, cls if name == "__add__" else int)
+    return False
+
+
+@models(object.__eq__)
+def _object_equals(cx: Context, a: Variable, b: Variable) -> Variable:
+    return TRUE if is_const(identical(cx, a, b), True) else Const(NotImplemented)
+
+
+@models(object.__ne__)
+def _object_differs(cx: Context, a: Variable, b: Variable) -> Outcome:
+    return inline_ours(cx, polyfills.not_equal, a, b)
+
+
+@models(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+def _object_is_unordered(cx: Context, a: Variable, b: Variable) -> Variable:
+    return Const(NotImplemented)
+
+
+@models(polyfills.unsupported_operands)
+def _unsupported_operands(cx: Context, *_: Variable) -> Variable:
+    raise LeaveToRaise
+
+
+@models_each(*_UNARY)
+def unary(cx: Context, function: Any, operand: Variable) -> Outcome:
+    operand = cx.resolve(operand)
+    if numeric.is_numeric(operand):
+        return numeric.apply(cx, function, operand)
+    if cx.is_static(operand):
+        return cx.fold(function, operand)
+    return _by_special_method(cx, _UNARY[function], operand)
+
+
+def _by_special_method(cx: Context, name: str, owner: Variable, *args: Variable) -> Outcome:
+    method = classes.special(cx, owner, name)
+    if is_absent(method):
+        raise GraphBreak(f"{cx.class_of(owner).__name__} has no {name}")
+    return call_special(cx, method, owner, *args)
+
+
+@models_each(*_SUBSCRIPTS)
+def subscript(
+    cx: Context, function: Any, owner: Variable, key: Variable, *value: Variable
+) -> Outcome:
+    owner = cx.resolve(owner)
+    if numeric.is_numeric(owner):
+        return numeric.apply(cx, function, owner, key, *value)
+    if isinstance(owner, Const) and type(owner.value).__module__.startswith("numpy.lib"):
+        return numeric.apply(cx, function, owner, key)  # mgrid and its kin
+    if isinstance(owner, Const | Range):
+        return pure(cx, function, owner, key, *value)
+    if function is operator.contains:
+        if isinstance(owner, View) and owner.form == "keys":
+            return subscript(cx, function, owner.parts[0], key)
+        if is_absent(classes.special(cx, owner, "__contains__")) or isinstance(owner, View):
+            return inline_ours(cx, polyfills.contains, owner, key)
+        if not isinstance(classes.special(cx, owner, "__contains__"), Const):
+            return inline_ours(cx, polyfills.contains_by_method, owner, key)
+    return _by_special_method(cx, _SUBSCRIPTS[function], owner, key, *value)
+
+
+@models(len)
+def length(cx: Context, owner: Variable) -> Outcome:
+    owner = cx.resolve(owner)
+    if isinstance(owner, Data):
+        return numeric.apply(cx, len, owner)
+    if isinstance(owner, Const):
+        return cx.fold(len, owner)
+    return _by_special_method(cx, "__len__", owner.parts[0] if isinstance(owner, View) else owner)
+
+
+@models(operator.truth, bool)
+def truth(cx: Context, operand: Variable = FALSE) -> Outcome:
+    operand = cx.resolve(operand)
+    if isinstance(operand, Const):
+        return cx.fold(bool, operand)
+    if isinstance(operand, Data):
+        return operand if operand.value.type == BOOL else numeric.apply(cx, operator.truth, operand)
+    if not isinstance(operand, Range):
+        method = classes.special(cx, operand, "__bool__")
+        if not is_absent(method):
+            return inline_ours(cx, polyfills.truth_by_method, method, operand)
+        if is_absent(classes.special(cx, operand, "__len__")):
+            return TRUE
+    return inline_ours(cx, polyfills.is_not_empty, operand)
+
+
+@models(operator.not_)
+def _not(cx: Context, operand: Variable) -> Outcome:
+    operand = cx.resolve(operand)
+    if isinstance(operand, Const):
+        return cx.fold(operator.not_, operand)
+    if isinstance(operand, Data) and operand.value.type == BOOL:
+        return numeric.apply(cx, operator.not_, operand)
+    return inline_ours(cx, polyfills.is_false, operand)
+
+
+@models(operator.is_not)
+def _is_not(cx: Context, a: Variable, b: Variable) -> Outcome:
+    return _not(cx, identical(cx, a, b))
+
+
+@models(operator.is_)
+def identical(cx: Context, a: Variable, b: Variable) -> Variable:
+    if isinstance(a, Const):
+        a, b = b, a
+    if isinstance(a, Unread) and isinstance(b, Const) and _is_singleton(b):
+        if cx.inputs.example(a.source) is not b.value:
+            cx.inputs.guard_differs(a.source, b.value)
+            return FALSE
+    a, b = cx.resolve(a), cx.resolve(b)
+    if a is b or (isinstance(a, Data) and isinstance(b, Data) and a.value is b.value):
+        return TRUE
+    if not _is_unknown(a) and not _is_unknown(b):
+        if cx.class_of(a) is not cx.class_of(b):
+            return FALSE
+        if isinstance(a, Const) and isinstance(b, Const):
+            if _is_singleton(a) or not constants.is_plain_data(a.value) or a.value != b.value:
+                return Const(a.value is b.value)
+        if cx.class_of(a) is bool:
+            return numeric.apply(cx, operator.eq, a, b)
+        first, second = _source(cx, a), _source(cx, b)
+        if isinstance(a, Object) or isinstance(b, Object):
+            if first is not None and second is not None:
+                cx.inputs.guard(DistinctObjects((first, second)))
+            return FALSE
+        if numeric.is_array(a) and numeric.is_array(b) and first and second:
+            cx.inputs.guard(DistinctObjects((first, second)))
+            return FALSE
+    if _has_identity(a) and _has_identity(b):
+        return cx.effect(operator.is_, a, b, returns=BOOL, can_fail=False)
+    raise GraphBreak("`is` compares values whose identity is not kept", "compare them with ==")
+
+
+def _is_singleton(constant: Const) -> bool:
+    return any(constant.value is singleton for singleton in constants.SINGLETONS)
+
+
+def _is_unknown(variable: Variable) -> bool:
+    return numeric.is_opaque(variable) and variable.value.type.cls is None  # type: ignore[attr-defined]
+
+
+def _has_identity(variable: Variable) -> bool:
+    if isinstance(variable, Data):
+        return not isinstance(variable.value.type, ScalarType)
+    if isinstance(variable, Compound):
+        return variable.source is not None
+    return isinstance(variable, Object) or _is_singleton(variable)  # type: ignore[arg-type]
+
+
+def _source(cx: Context, variable: Variable) -> Source | None:
+    if isinstance(variable, Data):
+        return cx.inputs.inputs.get(variable.value)
+    return Fixed(variable.value) if isinstance(variable, Const) else variable.source  # type: ignore[attr-defined]

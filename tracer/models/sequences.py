@@ -1,0 +1,307 @@
+"""Tuples, lists and deques. Most methods are run for real, on a container of variables."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from framefuse.graph.sizes import Symbol
+from framefuse.graph.types import INT
+from framefuse.runtime.sources import Attribute
+from framefuse.tracer.code import intrinsics
+from framefuse.tracer.context import Context
+from framefuse.tracer.models import items, iteration, numeric, polyfills, tables
+from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.operators import identical
+from framefuse.tracer.models.registry import Outcome, methods, models, models_each
+from framefuse.tracer.recipes import container_base
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise
+from framefuse.tracer.variables import (
+    FALSE,
+    NONE,
+    TRUE,
+    Const,
+    Data,
+    Field,
+    Object,
+    Prefix,
+    Slice,
+    Suffix,
+    Tuple,
+    Variable,
+)
+
+deque = collections.deque
+_ALL, _MUTABLE = (tuple, list, deque), (list, deque)
+# How each argument of a method is passed: k a constant, v a variable, s a sequence of variables.
+_CHANGING = {
+    "append": "v",
+    "appendleft": "v",
+    "insert": "kv",
+    "pop": "k",
+    "popleft": "",
+    "clear": "",
+    "reverse": "",
+    "rotate": "k",
+    "extend": "s",
+    "extendleft": "s",
+    "__setitem__": "kv",
+    "__delitem__": "k",
+}
+
+
+@models(intrinsics.build_tuple)
+def _build_tuple(cx: Context, *parts: Variable) -> Variable:
+    return Tuple(parts)
+
+
+@models(intrinsics.build_list)
+def _build_list(cx: Context, *parts: Variable) -> Variable:
+    return items.new_list(cx, parts)
+
+
+@models(slice)
+def _slice(cx: Context, *parts: Variable) -> Variable:
+    if not 1 <= len(parts) <= 3:
+        raise LeaveToRaise
+    return Slice((NONE, *parts, NONE) if len(parts) == 1 else (*parts, NONE)[:3])
+
+
+def collect_first(
+    cx: Context, function: Any, args: Sequence[Variable], position: int, kwargs: Any = {}
+) -> Outcome:
+    """Make the call again once the iterable among its arguments has been run into a list."""
+    iteration.require_iterable(cx, args[position])
+    before, after = Tuple(tuple(args[:position])), Tuple(tuple(args[position + 1 :]))
+    named = tables.new_dict(cx, kwargs)
+    return inline_ours(cx, polyfills.with_items, function, args[position], before, after, named)
+
+
+@models_each(tuple, list)
+def _convert(cx: Context, cls: type, iterable: Variable = Tuple(())) -> Outcome:
+    iterable = cx.resolve(iterable)
+    if cls is tuple and isinstance(iterable, Tuple) and iterable.form is None:
+        return iterable
+    if items.is_open(cx, iterable) or numeric.is_opaque(iterable):
+        return numeric.library_call(cx, cls, [iterable], {})
+    found = iteration.all_items(cx, iterable)
+    if found is None:
+        return collect_first(cx, cls, [iterable], 0)
+    return Tuple(tuple(found)) if cls is tuple else items.new_list(cx, found)
+
+
+@models(tuple.__new__)
+def _new_tuple(cx: Context, cls: Variable, iterable: Variable = Tuple(())) -> Outcome:
+    subclass, found = cx.constant(cls), iteration.all_items(cx, iterable)
+    if subclass.__dictoffset__ or not issubclass(subclass, tuple):
+        raise GraphBreak(f"{subclass.__name__} is a tuple with attributes of its own")
+    if found is None:
+        return collect_first(cx, tuple.__new__, [cls, iterable], 1)
+    return Tuple(tuple(found), None if subclass is tuple else cx.wrap(subclass))
+
+
+@models(deque)
+def _deque(cx: Context, iterable: Variable = Tuple(()), maxlen: Variable = NONE) -> Outcome:
+    found = iteration.all_items(cx, iterable)
+    if found is None:
+        return collect_first(cx, deque, [iterable, maxlen], 0)
+    limit = cx.constant(maxlen)
+    if limit is not None and (type(limit) is not int or limit < 0):
+        raise LeaveToRaise
+    made_from = Tuple((Tuple((Tuple(()), Const(limit))), tables.new_dict(cx, {})))
+    kept = Tuple(tuple(deque(found, limit)))
+    return cx.new(deque, {Field.ARGUMENTS: made_from, Field.ITEMS: kept})
+
+
+def maximum_length(cx: Context, target: Object) -> int | None:
+    if target.source is not None:
+        return cx.constant(cx.inputs.read(Attribute(target.source, "maxlen")))
+    return cx.constant(cx.path.heap[target][Field.ARGUMENTS].parts[0].parts[1])  # type: ignore[attr-defined]
+
+
+@models(*methods(_ALL, "__len__"))
+def _length(cx: Context, sequence: Variable) -> Variable:
+    if not items.is_open(cx, cx.resolve(sequence)):
+        return Const(len(items.sequence_items(cx, sequence)))
+    length = cx.effect(len, sequence, returns=INT, can_fail=False)
+    length.value.size = Symbol(lower=0)  # type: ignore[attr-defined]
+    return length
+
+
+@models(*methods(_ALL, "__getitem__"))
+def _get_item(cx: Context, sequence: Variable, key: Variable) -> Outcome:
+    sequence, key = cx.resolve(sequence), cx.resolve(key)
+    stored = items.stored_items(cx, sequence) if isinstance(sequence, Object) else None
+    if isinstance(stored, Suffix) and isinstance(key, Const) and type(key.value) is int:
+        if -len(stored.parts) <= key.value < 0:
+            return stored.parts[key.value]
+    if stored is not None and stored.form is Prefix.INERT:
+        return numeric.library_call(cx, operator.getitem, (sequence, key), {})
+    index, found = _subscript(cx, key), items.sequence_items(cx, sequence)
+    base: Any = container_base(cx.class_of(sequence)) or tuple
+    try:
+        picked = base(found)[index]
+    except (IndexError, TypeError, ValueError) as error:
+        raise cx.error(error) from None
+    if type(index) is not slice:
+        return picked
+    return Tuple(picked) if base is tuple else items.new_list(cx, picked)
+
+
+def _subscript(cx: Context, key: Variable) -> Any:
+    if isinstance(key, Data) and not cx.can_specialise(key.value):
+        why = "a list or a tuple is indexed by a value that is known only at run time"
+        raise GraphBreak(why, "use an array", needs_constant=True)
+    index = cx.constant(key)
+    if isinstance(key, Object):
+        raise GraphBreak(f"a {key.cls.__name__} is used as an index")
+    return index
+
+
+@models_each(*methods(_MUTABLE, " ".join(_CHANGING)))
+def _change(cx: Context, method: Any, target: Variable, /, *args: Variable) -> Outcome:
+    target, base = cx.resolve(target), method.__objclass__
+    if not isinstance(target, Object) or not issubclass(target.cls, base):
+        raise LeaveToRaise
+    stored = items.stored_items(cx, target)
+    if isinstance(stored, Suffix) and method is list.append and len(args) == 1:
+        cx.write(target, method, *args)
+        cx.path.set_field(target, Field.ITEMS, stored.with_parts((*stored.parts, *args)))
+        return NONE
+    kinds = _CHANGING[method.__name__]
+    if kinds == "kv" and args and isinstance(cx.resolve(args[0]), Slice):
+        kinds = "ks"
+    if len(args) > len(kinds):
+        raise LeaveToRaise
+    concrete, passed = [], []
+    for position, (kind, argument) in enumerate(zip(kinds, args, strict=False)):
+        if kind == "s":
+            if (found := iteration.all_items(cx, argument)) is None:
+                return _change_from_iterator(cx, method, target, args, position)
+            concrete.append(found)
+            passed.append(Tuple(tuple(found)))
+        else:
+            concrete.append(_subscript(cx, cx.resolve(argument)) if kind == "k" else argument)
+            passed.append(cx.wrap(concrete[-1]) if kind == "k" else argument)
+    if isinstance(stored, Suffix) and method is list.extend and passed:
+        cx.write(target, method, *passed)
+        cx.path.set_field(target, Field.ITEMS, stored.with_parts((*stored.parts, *concrete[0])))
+        return NONE
+    found = items.sequence_items(cx, target)
+    scratch = list(found) if base is list else deque(found, maximum_length(cx, target))
+    try:
+        result = method(scratch, *concrete)
+    except (IndexError, TypeError, ValueError) as error:
+        raise cx.error(error) from None
+    cx.write(target, method, *passed)
+    cx.path.set_field(target, Field.ITEMS, Tuple(tuple(scratch)))
+    return result or NONE
+
+
+def _change_from_iterator(
+    cx: Context, method: Any, target: Object, args: Sequence[Variable], position: int
+) -> Outcome:
+    if method is list.extend:
+        iteration.require_iterable(cx, args[0])
+        return inline_ours(cx, polyfills.extend, list.append, target, args[0])
+    return collect_first(cx, method, (target, *args), position + 1)
+
+
+@models(list.__init__)
+def _initialise_list(cx: Context, target: Variable, iterable: Variable = Tuple(())) -> Outcome:
+    if items.sequence_items(cx, target):
+        raise GraphBreak("a list is initialised again")
+    return _change(cx, list.extend, target, iterable)
+
+
+@models(list.__iadd__)
+def _extend_in_place(cx: Context, target: Variable, more: Variable) -> Outcome:
+    return inline_ours(cx, polyfills.extend_in_place, target, more)
+
+
+@models(list.copy)
+def _copy(cx: Context, target: Variable) -> Variable:
+    return items.new_list(cx, items.sequence_items(cx, target))
+
+
+@models_each(*methods((tuple, list), "__add__ __mul__ __rmul__"))
+def _join_or_repeat(cx: Context, method: Any, sequence: Variable, other: Variable) -> Variable:
+    found = items.sequence_items(cx, sequence)
+    if method.__name__ == "__add__":
+        joined = found + items.sequence_items(cx, other)
+    elif len(found) * (times := cx.constant(other)) > iteration.LONGEST_CONTAINER:
+        raise GraphBreak("a very long list is built", "use an array")
+    else:
+        joined = found * times
+    return Tuple(joined) if method.__objclass__ is tuple else items.new_list(cx, joined)
+
+
+@models_each(*methods((tuple, list), "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"))
+def _compare(cx: Context, method: Any, a: Variable, b: Variable) -> Outcome:
+    if not issubclass(cx.class_of(b), method.__objclass__):
+        return Const(NotImplemented)
+    relation = getattr(operator, method.__name__)
+    left, right = Tuple(items.sequence_items(cx, a)), Tuple(items.sequence_items(cx, b))
+    if cx.is_static(left) and cx.is_static(right):
+        return cx.fold(relation, left, right)
+    if method in (list.__eq__, list.__ne__) and len(left.parts) != len(right.parts):
+        return Const(method is list.__ne__)
+    return inline_ours(cx, polyfills.compare_sequences, relation, left, right)
+
+
+@models(polyfills.same_item)
+def _same_item(cx: Context, a: Variable, b: Variable) -> Outcome:
+    """Identity matters only for what may differ from itself or has its own `__eq__`."""
+    a, b = cx.resolve(a), cx.resolve(b)
+    if any(isinstance(item, Object) or numeric.is_array(item) for item in (a, b)) or a is b:
+        if cx.decide(identical(cx, a, b)):
+            return TRUE
+    return inline_ours(cx, polyfills.are_equal, a, b)
+
+
+@models(*methods(_ALL, "__contains__"))
+def _contains(cx: Context, sequence: Variable, item: Variable) -> Outcome:
+    found = Tuple(items.sequence_items(cx, sequence))
+    if not found.parts:
+        return FALSE
+    if cx.is_static(item) and cx.is_static(found):
+        return cx.fold(operator.contains, found, item)
+    return inline_ours(cx, polyfills.contains, found, item)
+
+
+_SEARCHES = {"index": polyfills.index_of, "count": polyfills.count_of, "remove": polyfills.remove}
+
+
+@models_each(*methods((tuple, list), " ".join(_SEARCHES)))
+def _search(cx: Context, method: Any, sequence: Variable, item: Variable) -> Outcome:
+    if cx.class_of(sequence) is not method.__objclass__:
+        raise GraphBreak(f"{method.__name__} is called on a subclass")
+    items.sequence_items(cx, sequence)
+    return inline_ours(cx, _SEARCHES[method.__name__], sequence, item)
+
+
+@models(list.sort)
+def _sort_in_place(cx: Context, target: Variable, **options: Variable) -> Outcome:
+    items.sequence_items(cx, target)
+    return inline_ours(cx, polyfills.sort_in_place, target, **options)
+
+
+@models(sorted)
+def _sorted(cx: Context, iterable: Variable, **options: Variable) -> Outcome:
+    iteration.require_iterable(cx, iterable)
+    return inline_ours(cx, polyfills.sort, iterable, **options)
+
+
+@models(polyfills.arranged)
+def _arranged(cx: Context, unsorted: Variable, keys: Variable, reverse: Variable) -> Variable:
+    found = items.sequence_items(cx, unsorted)
+    ranks = [cx.constant(key) for key in items.sequence_items(cx, keys)]
+    if not all(map(cx.is_static, map(cx.wrap, ranks))):
+        raise GraphBreak("objects are sorted by their own comparisons")
+    try:
+        order = sorted(range(len(found)), key=ranks.__getitem__, reverse=cx.constant(reverse))
+    except TypeError:
+        raise LeaveToRaise from None
+    return items.new_list(cx, [found[index] for index in order])

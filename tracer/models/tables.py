@@ -1,0 +1,88 @@
+"""The entries of a dict. One from outside is guarded key by key, until its whole order matters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from framefuse.runtime.guards import HasKeys
+from framefuse.runtime.sources import Attribute, InstanceAttribute, Item, Source
+from framefuse.tracer import constants
+from framefuse.tracer.context import Context
+from framefuse.tracer.inputs import LONGEST_CONTAINER
+from framefuse.tracer.recipes import container_base
+from framefuse.tracer.signals import GraphBreak
+from framefuse.tracer.variables import ABSENT, Field, Object, Table, Unread, Variable
+
+UNTOUCHED = Table((), ((), False))
+
+
+def table_of(entries: Mapping[Any, Variable], *, complete: bool = True) -> Table:
+    return Table(tuple(entries.values()), (tuple(entries), complete))
+
+
+def new_dict(cx: Context, entries: Mapping[Any, Variable]) -> Object:
+    return cx.new(dict, {Field.ITEMS: table_of(entries)})
+
+
+def key_of(cx: Context, variable: Variable) -> Any:
+    key = cx.constant(variable)
+    if not constants.is_key(key):
+        raise GraphBreak(f"a {type(key).__name__} is used as a key")
+    return key
+
+
+def written(cx: Context, mapping: Object) -> tuple[dict[Any, Variable], bool]:
+    """The entries in the heap, and whether they are all that the dict has."""
+    table: Any = cx.path.field(mapping, Field.ITEMS) or UNTOUCHED
+    keys, complete = table.form
+    return dict(zip(keys, table.parts, strict=True)), complete
+
+
+def source_of(mapping: Object, key: Any) -> Source:
+    source = mapping.source
+    assert source is not None
+    if isinstance(source, Attribute) and source.name == "__dict__" and type(key) is str:
+        return InstanceAttribute(source.owner, key)
+    return Item(source, key)
+
+
+def entry(cx: Context, mapping: Object, key: Any, source: Source | None = None) -> Variable:
+    """The value under a key, or ABSENT. `source` is a way to it that does not need the dict."""
+    table: Any = cx.path.field(mapping, Field.ITEMS) or UNTOUCHED
+    keys, complete = table.form
+    if key in keys:
+        return table.parts[keys.index(key)]
+    return ABSENT if complete else cx.inputs.lookup(source or source_of(mapping, key))
+
+
+def entries(cx: Context, mapping: Object) -> dict[Any, Variable]:
+    """A copy of all of them, in order."""
+    overlay, complete = written(cx, mapping)
+    if complete:
+        return overlay
+    assert mapping.source is not None
+    keys = list(container_base(mapping.cls).keys(mapping.example))  # type: ignore[union-attr]
+    if len(keys) > LONGEST_CONTAINER or not all(map(constants.is_key, keys)):
+        raise GraphBreak(f"{mapping.source} has too many keys, or keys that are not constants")
+    cx.inputs.guard(HasKeys(mapping.source, keys))
+    return {key: Unread(source_of(mapping, key)) for key in keys} | overlay
+
+
+def store(cx: Context, mapping: Object, key: Any, value: Variable) -> None:
+    setter = container_base(mapping.cls).__setitem__  # type: ignore[union-attr]
+    cx.write(mapping, setter, cx.wrap(key), value)
+    overlay, complete = written(cx, mapping)
+    overlay[key] = value
+    cx.path.set_field(mapping, Field.ITEMS, table_of(overlay, complete=complete))
+
+
+def remove(cx: Context, mapping: Object, key: Any) -> Variable:
+    """Delete an entry and return its value, or ABSENT if there is none."""
+    remaining = entries(cx, mapping)
+    if key not in remaining:
+        return ABSENT
+    value = remaining.pop(key)
+    cx.write(mapping, container_base(mapping.cls).__delitem__, cx.wrap(key))  # type: ignore[union-attr]
+    cx.path.set_field(mapping, Field.ITEMS, table_of(remaining))
+    return value

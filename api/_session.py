@@ -60,7 +60,7 @@ class _Resumer:
         if found is None and not cache.closed:
             cache.fill(None, args, lambda: self._compile(cache, continuation, args))
             found = cache.lookup(None, args)
-        return found
+        return found if found and found[0].run is not None else None
 
     def _compile(self, cache: Cache, continuation: Continuation, args: tuple[Any, ...]) -> None:
         layouts, history, dynamic = continuation.frames, cache.state.history, self.settings.dynamic
@@ -141,13 +141,32 @@ class _Session:
             logs.log("guards", "guards of %s:%s", self.subject, listing)
         resumer = _Resumer(self.settings, self.cache.state.continuations)
         exits = [_ending(way, self.settings, resumer, work) for way in trace.exits]
-        if work or self.settings.fullgraph:
-            examples = [source.fetch(self.function, self.args) for source in trace.sources]
-            stats.bump("graphs")
+        if not work and not self.settings.fullgraph:
+            self.cache.add(Entry(trace.guards, trace.sources, trace.graph.replay, exits))
+            return
+        examples = [source.fetch(self.function, self.args) for source in trace.sources]
+        stats.bump("graphs")
+
+        def build() -> Entry:
             run = self.settings.compile_graph(trace.graph, examples)
+            return Entry(trace.guards, trace.sources, run, exits)
+
+        if self.settings.in_background:
+            self.cache.add_later(trace.guards, lambda: self._build_or_warn(build))
         else:
-            run = trace.graph.replay
-        self.cache.add(Entry(trace.guards, trace.sources, run, exits))
+            self.cache.add(build())
+
+    def _build_or_warn(self, build: Callable[[], Entry]) -> Entry | None:
+        """In the background, where there is no call to raise to."""
+        started = time.perf_counter()
+        try:
+            return build()
+        except Exception as error:
+            self._give_up(f"the compiler failed: {error}")
+            warn_of_fault(self.subject, error)
+            return None
+        finally:
+            stats.bump("compile_seconds", time.perf_counter() - started)
 
     def _leave_plain(self, guards: Sequence[Guard]) -> None:
         """There is nothing to compile. With no array in sight, other numbers will not change that."""

@@ -205,7 +205,7 @@ def check_row(source, make_samples, sizes="static", *, lowered=False, names=None
         assert type(found) is type(expected), f"{found!r} instead of {expected!r}"
         return
     assert not (lowered and traced.library_calls) or warned, "left to the library"
-    assert our_warnings == warned
+    assert our_warnings == warned, f"warned {our_warnings}, not {warned}"
     _compare(expected, found, theirs, ours)
     for name, sample in theirs.items():
         if isinstance(sample, np.ndarray):

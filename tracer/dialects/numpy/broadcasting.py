@@ -25,7 +25,10 @@ from framefuse.tracer.dialects.numpy.terms import (
 
 
 def broadcast_shapes(xp: Namespace, *shapes: Sequence[Size]) -> Shape:
-    ndim = max(map(len, shapes))
+    longest = max(shapes, key=len)
+    if all(not shape or shape == longest for shape in shapes):
+        return tuple(longest)
+    ndim = len(longest)
     result: list[Size] = [1] * ndim
     for shape in shapes:
         for axis, length in enumerate(shape, ndim - len(shape)):

@@ -42,9 +42,12 @@ _MUTATORS = frozenset(
     ndarray.setfield ndarray.byteswap
     """.split()
 )
-# The dtype of their results depends on the values of their arguments.
+# The dtype, rank or class of their results depends on the values of their arguments.
 _VALUE_TYPED = frozenset(
-    "linalg.eig linalg.eigvals roots poly real_if_close min_scalar_type trim_zeros".split()
+    """
+    linalg.eig linalg.eigvals roots poly real_if_close min_scalar_type trim_zeros
+    squeeze ndarray.squeeze
+    """.split()
 )
 # With constant arguments they are run while tracing. So are ufuncs, operators and scalar types.
 _FOLDED = frozenset(
@@ -109,7 +112,8 @@ def is_plain_constant(constant: Any) -> bool:
 
 def is_library_code(target: Any) -> bool:
     """Whether it is a function of NumPy or CuPy, catalogued or not."""
-    return _is_library_callable(target) and _belongs_to_library(target)
+    is_bound = type(target) is types.MethodType  # the tracer takes it apart
+    return not is_bound and _is_library_callable(target) and _belongs_to_library(target)
 
 
 def _belongs_to_library(target: Any) -> bool:

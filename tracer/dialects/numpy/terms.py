@@ -135,9 +135,8 @@ class Term:
         try:
             with np.errstate(all="raise", under="ignore"):
                 return Term(self.xp, np.array(self.operand, dtype)[()])
-        except FloatingPointError:  # the warning belongs to every call
-            wide = self.to(FLOAT64 if self.cls is int else self.dtype)
-            return self.xp.new(ops.CAST, wide, dtype=dtype)
+        except FloatingPointError:  # NumPy warns of it on every call
+            return self.xp.stand_in(dtype, ())
         except (OverflowError, ValueError) as error:
             raise WouldRaise(str(error)) from None
 

@@ -16,7 +16,7 @@ from framefuse.graph.ir import Location
 from framefuse.graph.tracebacks import point_at_user_code
 from framefuse.runtime import hook
 from framefuse.runtime.sources import MISSING
-from framefuse.tracer.code.opcodes import EXHAUSTED
+from framefuse.tracer.code.intrinsics import EXHAUSTED
 from framefuse.tracer.code.program import Program
 from framefuse.tracer.code.resume import resumption
 from framefuse.tracer.exits import FrameLayout

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from framefuse.runtime.sources import MISSING
-from framefuse.tracer.code.opcodes import EXHAUSTED
+from framefuse.tracer.code.intrinsics import EXHAUSTED, NOTHING
 from framefuse.tracer.dialects import dialect_knowing
 
 _IMMUTABLE_TYPE = 1 << 8  # a flag of a class
 
-SINGLETONS = (None, True, False, Ellipsis, NotImplemented, MISSING, EXHAUSTED)
+SINGLETONS = (None, True, False, Ellipsis, NotImplemented, MISSING, EXHAUSTED, NOTHING)
 _PLAIN_DATA = frozenset({int, float, complex, str, bytes, bool, type(None), type(Ellipsis)})
 _FROZEN = (
     types.CodeType,

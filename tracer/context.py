@@ -12,7 +12,7 @@ from framefuse.graph.ir import Value
 from framefuse.graph.sizes import Condition, Expr, Size
 from framefuse.graph.types import BOOL, INT, ArrayType, ObjectType, ScalarType, Type
 from framefuse.runtime.guards import Equals, IsObject
-from framefuse.runtime.sources import Fixed
+from framefuse.runtime.sources import MISSING, Fixed
 from framefuse.tracer import constants, recipes
 from framefuse.tracer.dialects import PYTHON, array_class
 from framefuse.tracer.inputs import Inputs
@@ -96,6 +96,11 @@ class Context:
 
     def excluding(self, variable: Variable, unwanted: Const) -> Variable | None:
         """None on a path where it is that constant. Otherwise it is resolved no further."""
+        if isinstance(variable, Unread) and unwanted.value is not MISSING:
+            if self.inputs.example(variable.source) is unwanted.value:
+                variable = self.resolve(variable)
+            else:
+                self.inputs.guard_differs(variable.source, unwanted.value)
         if not isinstance(variable, Choice):
             return None if is_const(variable, unwanted.value) else variable
         rest = {

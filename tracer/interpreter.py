@@ -10,7 +10,7 @@ from framefuse.graph import ops
 from framefuse.graph.ir import Node, Region
 from framefuse.graph.types import ArrayType
 from framefuse.tracer import exits, unwinding
-from framefuse.tracer.code.opcodes import EXHAUSTED
+from framefuse.tracer.code.intrinsics import EXHAUSTED
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import cells, generators, items, tables
 from framefuse.tracer.models.calls import call
@@ -309,8 +309,6 @@ def _begin_generator(cx: Context, frame: Frame, _: None) -> int:
 
 @handles("yield")
 def _yield(cx: Context, frame: Frame, _: None) -> int:
-    if frame.handlers:
-        raise GraphBreak("it yields while it handles an exception")
     result = frame.stack.pop()
     generators.suspend(cx, frame)
     return _deliver(cx.path, result)
@@ -376,13 +374,15 @@ def _reraise(cx: Context, frame: Frame, _: None) -> None:
 
 @handles("begin_handler")
 def _begin_handler(cx: Context, frame: Frame, _: None) -> None:
+    if frame.generator is not None and generators.CALLERS not in frame.variables:
+        frame.variables[generators.CALLERS], cx.path.handling = cx.path.handling or NONE, None
     frame.stack.insert(-1, cx.path.handling or OUTER_EXCEPTION)
     cx.path.handling = frame.stack[-1]
-    frame.handlers += 1
 
 
 @handles("end_handler")
 def _end_handler(cx: Context, frame: Frame, _: None) -> None:
     previous = frame.stack.pop()
-    frame.handlers -= 1
-    cx.path.handling = None if previous is OUTER_EXCEPTION else previous
+    if previous is OUTER_EXCEPTION:
+        previous = frame.variables.pop(generators.CALLERS, NONE)
+    cx.path.handling = None if previous is NONE else previous

@@ -227,7 +227,9 @@ class Writer:
     def _generator(self, frame: Any) -> Reference:
         if not isinstance(frame, Suspended):
             return self.call(_finished_generator)
-        program, _, _ = frame.form  # type: ignore[misc]
+        program = frame.form[0]
+        if any(held is OUTER_EXCEPTION for held in frame.parts):
+            raise Restart(program, "it is suspended inside an exception handler")
         if self._lasting and isinstance(frame.parts[0], Const):
             raise Restart(program, "its iterator outlives the compiled code")
         return self.call(_suspended_generator, frame.form, *frame.parts)

@@ -31,7 +31,6 @@ class Frame:
     generator: Object | None = None
     default: Variable | None = None
     is_ours: bool = False  # it runs one of our Python models of a builtin
-    handlers: int = 0  # how many of its handlers are running
 
     @property
     def step(self) -> Step:

@@ -55,7 +55,7 @@ class Compound(Variable):
     """
 
     parts: tuple[Variable, ...]
-    form: Hashable = None
+    form: Any = None
     source: Source | None = None
 
     def with_parts(self, parts: tuple[Variable, ...]) -> Self:

@@ -11,6 +11,8 @@ from framefuse.runtime import _dispatch
 from framefuse.runtime.sources import MISSING
 
 MATCH_SEQUENCE, MATCH_MAPPING, MATCH_SELF = 1 << 5, 1 << 6, 1 << 22  # flags of a class
+NOTHING = object()  # the sentinel of our traced code, to which MISSING would look unbound
+EXHAUSTED = object()  # what `next` gives a `for` loop in place of raising StopIteration
 
 
 def build_tuple(*items: Any) -> tuple[Any, ...]:
@@ -112,8 +114,8 @@ def send_step(receiver: Any, value: Any) -> tuple[bool, Any]:
 def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     values = []
     for key in keys:
-        value = subject.get(key, MISSING)
-        if value is MISSING:
+        value = subject.get(key, NOTHING)
+        if value is NOTHING:
             return None
         values.append(value)
     return tuple(values)
@@ -126,8 +128,8 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], count: int) -> A
         return None
     values = []
     if count:
-        positional = getattr(cls, "__match_args__", MISSING)
-        if positional is MISSING and count == 1 and cls.__flags__ & MATCH_SELF:
+        positional = getattr(cls, "__match_args__", NOTHING)
+        if positional is NOTHING and count == 1 and cls.__flags__ & MATCH_SELF:
             values.append(subject)
         elif type(positional) is not tuple or len(positional) < count:
             raise TypeError(f"{cls.__name__}() does not accept {count} positional sub-patterns")
@@ -136,11 +138,8 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], count: int) -> A
     if len(set(names)) < len(names):
         raise TypeError(f"{cls.__name__}() got multiple sub-patterns for an attribute")
     for name in names:
-        value = getattr(subject, name, MISSING)
-        if value is MISSING:
+        value = getattr(subject, name, NOTHING)
+        if value is NOTHING:
             return None
         values.append(value)
     return tuple(values)
-
-
-TRACED = (call_exit, send_step, match_keys, match_class)

@@ -26,13 +26,6 @@ VERSION = sys.version_info[:2]
 TRANSLATIONS: dict[str, Translation] = {}
 
 
-class _Exhausted:
-    """What `next` gives a `for` loop in place of raising StopIteration."""
-
-
-EXHAUSTED = _Exhausted()
-
-
 @attrs.frozen
 class Target:
     """The instruction `skip` past a label, or past the current one if there is no label."""
@@ -229,7 +222,7 @@ def _jump(label: object) -> list[Draft]:
 def _for_iter(label: object) -> list[Draft]:
     # From 3.12 an exhausted loop steps over the instructions at its label that pop the iterator.
     end = Target(label, skip={(3, 11): 0, (3, 12): 1}.get(VERSION, 2))
-    return [("copy", 1), ("const", EXHAUSTED), apply(next, 2), ("next_item", (end,))]
+    return [("copy", 1), ("const", intrinsics.EXHAUSTED), apply(next, 2), ("next_item", (end,))]
 
 
 @translates("SEND")

@@ -53,7 +53,7 @@ class Program:
 
     def is_live(self, name: str, index: int) -> bool:
         """Whether the variable may still be read. Free variables belong to the function."""
-        return name in self._always_live or self.flow.is_live(name, index)
+        return name in self._always_live or name[0] == "." or self.flow.is_live(name, index)
 
     def delegates_at(self, index: int) -> bool:
         """Whether the step is the `yield` inside a `yield from`."""

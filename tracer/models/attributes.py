@@ -57,6 +57,10 @@ _GENERIC = (
     types.GeneratorType,
     types.ModuleType,
     property,
+    enumerate,
+    zip,
+    reversed,
+    *(type(iter(empty)) for empty in ([], (), range(0), {}, {}.values(), {}.items())),
     np.ndarray,
 )
 _PARTS = {

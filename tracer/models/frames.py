@@ -103,7 +103,7 @@ def _attribute(cx: Context, function: Any, name: str) -> Any:
 
 def _defaults(cx: Context, function: Variable) -> Sequence[Variable]:
     found = _attribute(cx, function, "__defaults__")
-    return found.parts if isinstance(found, Tuple) else [*map(Const, found.value or ())]
+    return found.parts if isinstance(found, Tuple) else [*map(cx.wrap, found.value or ())]
 
 
 def _keyword_default(cx: Context, function: Variable, name: str) -> Variable:

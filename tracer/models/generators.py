@@ -21,9 +21,20 @@ from framefuse.tracer.variables import (
     is_const,
 )
 
+# A generator that stops inside a handler takes its exception with it. These pseudo-variables hold
+# whichever of the two, its caller's or its own, is not the current one.
+CALLERS, OWN = ".caller's exception", ".own exception"
+
+
+def _exchange_exceptions(cx: Context, variables: dict[str, Variable], old: str, new: str) -> None:
+    if old in variables:
+        variables[new], resumed = cx.path.handling or NONE, variables.pop(old)
+        cx.path.handling = None if resumed is NONE else resumed
+
 
 def suspend(cx: Context, frame: Frame) -> Object:
     """Put the frame away in its generator, which is made at its first step."""
+    _exchange_exceptions(cx, frame.variables, CALLERS, OWN)
     state = (frame.function, *frame.variables.values(), *frame.stack)
     saved = Suspended(state, (frame.program, frame.index, tuple(frame.variables)))
     generator = frame.generator or cx.new(types.GeneratorType, {})
@@ -46,6 +57,7 @@ def _restore(cx: Context, generator: Object, saved: Suspended, default: Variable
     function, *state = saved.parts
     cx.path.set_field(generator, Field.FRAME, ABSENT)
     variables, stack = dict(zip(names, state, strict=False)), state[len(names) :]
+    _exchange_exceptions(cx, variables, OWN, CALLERS)
     return Frame(
         program, function, variables, stack, index, generator, default, isinstance(function, Const)
     )
@@ -54,6 +66,11 @@ def _restore(cx: Context, generator: Object, saved: Suspended, default: Variable
 def _has_started(saved: Suspended) -> bool:
     program, index, _ = saved.form  # type: ignore[misc]
     return program.steps[index].name == "yield"
+
+
+def _is_delegating(saved: Suspended) -> bool:
+    program, index, _ = saved.form
+    return program.delegates_at(index)
 
 
 @models(types.GeneratorType.send, types.GeneratorType.__next__)
@@ -80,9 +97,8 @@ def _throw(cx: Context, generator: Variable, *thrown: Variable) -> Outcome:
     if not isinstance(error, Object) or not issubclass(error.cls, BaseException):
         raise GraphBreak("a generator is thrown something that is not an exception instance")
     if isinstance(saved, Suspended):
-        program, index, _ = saved.form  # type: ignore[misc]
-        if program.delegates_at(index):
-            raise Restart(program, "an exception is thrown into its `yield from`")
+        if _is_delegating(saved):
+            raise Restart(saved.form[0], "an exception is thrown into its `yield from`")
         cx.path.frames.append(_restore(cx, generator, saved, None))
     raise Raised(error, is_new=False)
 
@@ -90,7 +106,7 @@ def _throw(cx: Context, generator: Variable, *thrown: Variable) -> Outcome:
 @models(types.GeneratorType.close)
 def _close(cx: Context, generator: Variable) -> Outcome:
     generator, saved = _saved(cx, generator)
-    if needs_closing(saved):
+    if needs_closing(saved) or (isinstance(saved, Suspended) and _is_delegating(saved)):
         return inline_ours(cx, polyfills.close, generator)
     cx.path.set_field(generator, Field.FRAME, NONE)
     return NONE
@@ -101,4 +117,4 @@ def needs_closing(saved: Variable | None) -> bool:
     if not isinstance(saved, Suspended):
         return False
     program, index, _ = saved.form  # type: ignore[misc]
-    return program.steps[index].handler is not None or program.delegates_at(index)
+    return program.steps[index].handler is not None

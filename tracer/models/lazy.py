@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from framefuse.runtime.sources import MISSING
+from framefuse.tracer.code.intrinsics import NOTHING
 
 Items = Iterator[Any]
 
@@ -25,8 +25,8 @@ def _zip(*iterators: Items, strict: bool = False) -> Items:
     while iterators:
         row = []
         for iterator in iterators:
-            item = next(iterator, MISSING)
-            if item is MISSING:
+            item = next(iterator, NOTHING)
+            if item is NOTHING:
                 if strict:
                     _check_lengths(iterators, len(row))
                 return
@@ -39,7 +39,7 @@ def _check_lengths(iterators: tuple[Items, ...], ended: int) -> None:
         others = " 1" if ended == 1 else f"s 1-{ended}"
         raise ValueError(f"zip() argument {ended + 1} is shorter than argument{others}")
     for index, iterator in enumerate(iterators):
-        if index and next(iterator, MISSING) is not MISSING:
+        if index and next(iterator, NOTHING) is not NOTHING:
             others = " 1" if index == 1 else f"s 1-{index}"
             raise ValueError(f"zip() argument {index + 1} is longer than argument{others}")
 
@@ -93,8 +93,8 @@ def _count(start: Any = 0, step: Any = 1) -> Items:
         start = start + step
 
 
-def _repeat(item: Any, times: Any = MISSING) -> Items:
-    while times is MISSING:
+def _repeat(item: Any, times: Any = NOTHING) -> Items:
+    while times is NOTHING:
         yield item
     for _ in range(times):
         yield item
@@ -124,8 +124,8 @@ def _islice(iterator: Items, *bounds: Any) -> Items:
     window = slice(*bounds)
     wanted, position = window.start or 0, 0
     while window.stop is None or position < window.stop or position < (window.start or 0):
-        item = next(iterator, MISSING)
-        if item is MISSING:
+        item = next(iterator, NOTHING)
+        if item is NOTHING:
             return
         if position == wanted:
             yield item
@@ -134,8 +134,8 @@ def _islice(iterator: Items, *bounds: Any) -> Items:
 
 
 def _accumulate(iterator: Items, func: Any = None, *, initial: Any = None) -> Items:
-    total = next(iterator, MISSING) if initial is None else initial
-    if total is not MISSING:
+    total = next(iterator, NOTHING) if initial is None else initial
+    if total is not NOTHING:
         yield total
         for item in iterator:
             total = (func or operator.add)(total, item)
@@ -143,8 +143,8 @@ def _accumulate(iterator: Items, func: Any = None, *, initial: Any = None) -> It
 
 
 def _pairwise(iterator: Items) -> Items:
-    previous = next(iterator, MISSING)
-    if previous is not MISSING:
+    previous = next(iterator, NOTHING)
+    if previous is not NOTHING:
         for item in iterator:
             yield previous, item
             previous = item
@@ -155,8 +155,8 @@ def _zip_longest(*iterators: Items, fillvalue: Any = None) -> Items:
     while iterators:
         row = []
         for index, iterator in enumerate(iterators):
-            item = next(iterator, MISSING) if running[index] else MISSING
-            running[index] = item is not MISSING
+            item = next(iterator, NOTHING) if running[index] else NOTHING
+            running[index] = item is not NOTHING
             if not any(running):
                 return
             row.append(item if running[index] else fillvalue)

@@ -153,7 +153,9 @@ def unary(cx: Context, function: Any, operand: Variable) -> Outcome:
 def _by_special_method(cx: Context, name: str, owner: Variable, *args: Variable) -> Outcome:
     method = classes.special(cx, owner, name)
     if is_absent(method):
-        raise GraphBreak(f"{cx.class_of(owner).__name__} has no {name}")
+        if isinstance(owner, Object) and issubclass(owner.cls, type):
+            raise GraphBreak(f"a class is used through {name}")
+        raise LeaveToRaise
     return call_special(cx, method, owner, *args)
 
 
@@ -224,9 +226,7 @@ def identical(cx: Context, a: Variable, b: Variable) -> Variable:
     if isinstance(a, Const):
         a, b = b, a
     if isinstance(a, Unread) and isinstance(b, Const) and _is_singleton(b):
-        if cx.inputs.example(a.source) is not b.value:
-            cx.inputs.guard_differs(a.source, b.value)
-            return FALSE
+        return Const(cx.excluding(a, b) is None)
     a, b = cx.resolve(a), cx.resolve(b)
     if a is b or (isinstance(a, Data) and isinstance(b, Data) and a.value is b.value):
         return TRUE

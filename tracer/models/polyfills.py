@@ -10,8 +10,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from framefuse.runtime.sources import MISSING
-from framefuse.tracer.code.intrinsics import unpack
+from framefuse.tracer.code.intrinsics import NOTHING, unpack
 
 COMPENSATES = sum([1e100, 1.0, -1e100]) == 1.0
 
@@ -26,7 +25,7 @@ def attribute_or(owner: Any, name: str, default: Any) -> Any:
 
 
 def has_attribute(owner: Any, name: str) -> bool:
-    return attribute_or(owner, name, MISSING) is not MISSING
+    return attribute_or(owner, name, NOTHING) is not NOTHING
 
 
 def attribute_with_fallback(getter: Any, fallback: Any, owner: Any, name: str) -> Any:
@@ -270,11 +269,11 @@ def all_of(iterable: Iterable[Any]) -> bool:
     return True
 
 
-def extreme(builtin: Any, iterable: Any, *, key: Any = None, default: Any = MISSING) -> Any:
+def extreme(builtin: Any, iterable: Any, *, key: Any = None, default: Any = NOTHING) -> Any:
     iterator = iter(iterable)
-    best = next(iterator, MISSING)
-    if best is MISSING:
-        return builtin(()) if default is MISSING else default
+    best = next(iterator, NOTHING)
+    if best is NOTHING:
+        return builtin(()) if default is NOTHING else default
     if key is None:
         for item in iterator:
             best = builtin(best, item)
@@ -291,10 +290,10 @@ def extreme_of_two(builtin: Any, a: Any, b: Any) -> Any:
     return b if (b < a if builtin is min else b > a) else a
 
 
-def reduce(function: Any, iterable: Iterable[Any], initial: Any = MISSING, /) -> Any:
+def reduce(function: Any, iterable: Iterable[Any], initial: Any = NOTHING, /) -> Any:
     iterator = iter(iterable)
-    value = next(iterator, MISSING) if initial is MISSING else initial
-    if value is MISSING:
+    value = next(iterator, NOTHING) if initial is NOTHING else initial
+    if value is NOTHING:
         raise TypeError("reduce() of empty iterable with no initial value")
     for item in iterator:
         value = function(value, item)

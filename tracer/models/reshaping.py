@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import attrs
+import numpy as np
 
 from framefuse.graph.ir import Value
 from framefuse.graph.types import contiguous_strides
@@ -10,11 +11,11 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY
 from framefuse.tracer.models import numeric
 from framefuse.tracer.signals import GraphBreak
-from framefuse.tracer.variables import NONE, Choice, Compound, Const, Data, Variable
+from framefuse.tracer.variables import NONE, Choice, Compound, Data, Variable
 
 
 def set_shape(cx: Context, array: Data, shape: Variable) -> Variable:
-    """A graph's values keep their types, so every reference is moved to a new value.
+    """A graph's values keep their types, so every reference is moved to a view.
 
     That is sound only for an array made here that nothing outside the path's state has seen.
     """
@@ -22,7 +23,7 @@ def set_shape(cx: Context, array: Data, shape: Variable) -> Variable:
     is_dense = old.type.strides == contiguous_strides(old.type.shape)
     if not is_dense or not _is_private(cx, old):
         raise GraphBreak("the shape of a shared array is assigned", "use reshape instead")
-    new = numeric.call(cx, NUMPY, setattr, (array, Const("shape"), shape), {})
+    new = numeric.call(cx, NUMPY, np.reshape, (array, shape), {})
 
     def replaced(variable: Variable) -> Variable:
         if isinstance(variable, Compound) and variable.source is None:

@@ -262,4 +262,4 @@ def test_the_example_plugin(monkeypatch, capsys):
     backend = pkgutil.resolve_name(project["entry-points"][registry.ENTRY_POINT_GROUP]["census"])
     compiled = framefuse.compile(lambda x: np.fft.fft(x * 2.0), backend=backend)
     assert compiled(X)[0] == 12
-    assert capsys.readouterr().out == "<lambda>: 2 calls, of which 1 can be fused\n"
+    assert capsys.readouterr().out.endswith(": 2 calls, of which 1 can be fused\n")

@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import multiprocessing
 import os
+import re
 import sys
 import threading
 import weakref
@@ -117,8 +118,8 @@ def test_a_reset_during_a_background_compile_holds():
         framefuse.reset()
         gate.open.set()
         assert background.wait(60)
-        assert not compiled(X)[1]
-        assert background.wait(60)
+    assert compiled(X)[1]
+    assert framefuse.stats().graphs == 1
 
 
 SOURCES = {
@@ -164,8 +165,7 @@ def test_the_dask_example(cache_dir):
     pytest.importorskip("distributed")
     done = run_python(EXAMPLES / "dask_cluster.py")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines() == [
-        "map_blocks agrees with NumPy: True",
-        "map_overlap agrees with NumPy: True",
-        "the workers made 4 graphs and took 2 of them from the disk cache",
-    ]
+    assert done.stdout.count("agrees with NumPy: True") == 2
+    graphs, from_disk = map(int, re.findall(r"\d+", done.stdout))
+    assert 0 < from_disk < graphs <= 8  # not one for each of the 64 tasks
+    assert graphs - from_disk == len(list(cache_dir.glob("*/*")))

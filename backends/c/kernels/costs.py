@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from framefuse.backends.c.kernels.spelling import DType
-from framefuse.backends.c.kernels.terms import slope
+from framefuse.backends.c.kernels.terms import counted_mask, packing_count, slope
 from framefuse.backends.c.kernels.vectors import DIVISIONS, ROWS, Vectors, is_approximated
 from framefuse.backends.plan.kernel import (
     Compute,
@@ -26,30 +26,36 @@ SHUFFLED_STEPS = (-1, 2, 3, 4)  # strides that are loaded whole and then permute
 _SCALAR_OP = 0.6
 _SLOW_OPS = {"divide": 8, "sqrt": 12, "reciprocal": 8, "gcd": 60, "lcm": 60, "lgamma": 60}
 _FUNCTION = 25
+_BRANCH = 4  # on data, so it is often mispredicted
 
 
 def term_cost(term: Term, vectors: Vectors | None, index: Symbol | None) -> float:
     """Of one evaluation, as a vector if it varies with the index."""
+    cost = _operation_cost(term)
     if vectors is None or index is None or index not in term.symbols:
-        return _SCALAR_OP * _operation_cost(term)
+        return cost if cost >= _FUNCTION else _SCALAR_OP * cost
     if isinstance(term, Load):
         return access_cost(term.offset, term.dtype, vectors, index)
     if isinstance(term, Index | Holds):
         size = term.size if isinstance(term, Index) else term.condition.size
         return 2 if slope(size, index) is not None else 3 * vectors.count
     if isinstance(term, Compute) and term.op is not ops.CAST and term.op.name not in ROWS:
-        return vectors.count * _operation_cost(term)
-    return _operation_cost(term)
+        return vectors.count * cost
+    return cost
 
 
 def statement_cost(
-    statement: Store | Reduce, vectors: Vectors | None, index: Symbol | None
+    statement: Store | Reduce, vectors: Vectors | None, index: Symbol | None, in_order: bool
 ) -> float:
-    if isinstance(statement, Reduce):
-        return 2 if statement.position is None else 5
+    """`in_order` says that the lanes are points of an ordered loop."""
     if vectors is None or index is None:
-        return 1
-    return 1.5 * access_cost(statement.offset, statement.value.dtype, vectors, index)
+        cost = 1 if isinstance(statement, Store) else 2 if statement.position is None else 5
+        return cost if statement.where is None else cost + _BRANCH
+    if isinstance(statement, Store):
+        return 1.5 * access_cost(statement.offset, statement.value.dtype, vectors, index)
+    if in_order and counted_mask(statement) is None:
+        return 4 * vectors.count
+    return 2 if statement.position is None else 5
 
 
 def access_cost(offset: Size, dtype: DType, vectors: Vectors, index: Symbol) -> float:
@@ -57,6 +63,8 @@ def access_cost(offset: Size, dtype: DType, vectors: Vectors, index: Symbol) -> 
     parts = 2 if dtype.kind == "c" else 1
     if step == 1 or step == 0:
         return 1.5 * parts**2
+    if parts == 1 and packing_count(offset, index) is not None:
+        return 4
     if step in SHUFFLED_STEPS and parts == 1:
         return min(3 * abs(step), vectors.count)  # type: ignore[arg-type]
     return 1.2 * parts * vectors.count

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-import enum
+import contextlib
+from collections.abc import Iterator
 
 from framefuse.backends.c.kernels import terms
-from framefuse.backends.plan.kernel import Compute, Kernel, Reduce, Store, Term
+from framefuse.backends.c.kernels.scope import Scope
+from framefuse.backends.c.kernels.spelling import DType
+from framefuse.backends.c.kernels.writer import Code, Writer
+from framefuse.backends.plan.kernel import BOOL, Compute, Kernel, Reduce, Store, Term
 from framefuse.graph import ops
 
 # Their result is not finite if an operand is not.
@@ -14,20 +18,35 @@ _SPREADING = frozenset(
 )
 
 
-class Watch(enum.Enum):
-    """Reading the flags takes as long as a small kernel does."""
+class FlagWatch:
+    """Reading the flags takes as long as a small kernel does. So one that is small reads them only
+    if something that it stores or sums is not finite, and trusts them to be clear on entry.
+    """
 
-    NEVER = enum.auto()
-    # Only if something stored or reduced is not finite. This trusts the flags to be clear on entry.
-    SUSPECTS = enum.auto()
-    ALWAYS = enum.auto()
+    def __init__(self, kernel: Kernel, writer: Writer, is_small: bool) -> None:
+        self._writer = writer
+        folds = any(_fold_signals(s) for s in kernel.statements if isinstance(s, Store | Reduce))
+        self._signals = folds or any(map(terms.signals_float_errors, kernel.terms))
+        self.inspects = self._signals and is_small and _errors_show(kernel)
+        self.always_reads = self._signals and not self.inspects
 
+    @contextlib.contextmanager
+    def function(self) -> Iterator[None]:
+        if self._signals:
+            self._writer.line("_Bool suspect = 0;" if self.inspects else "ff_clear_float_errors();")
+        yield
+        self.read()
 
-def choose_watch(kernel: Kernel, is_small: bool) -> Watch:
-    folds = [s for s in kernel.statements if isinstance(s, Store | Reduce) and _fold_signals(s)]
-    if not folds and not any(map(terms.signals_float_errors, kernel.terms)):
-        return Watch.NEVER
-    return Watch.SUSPECTS if is_small and _errors_show(kernel) else Watch.ALWAYS
+    def read(self) -> None:
+        if self._signals:
+            test = "if (FF_RARELY(suspect)) " if self.inspects else ""
+            self._writer.line(f"{test}status |= ff_take_float_errors();")
+
+    def inspect(self, scope: Scope, code: Code, dtype: DType) -> None:
+        if self.inspects and dtype.kind in "fc":
+            finite = scope.apply("isfinite", [code], [dtype], BOOL)
+            odd = scope.apply("logical_not", [finite], [BOOL], BOOL).text
+            self._writer.line(f"suspect |= {scope.vectors.any(odd) if code.is_vector else odd};")
 
 
 def _fold_signals(statement: Store | Reduce) -> bool:

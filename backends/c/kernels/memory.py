@@ -12,7 +12,7 @@ from framefuse.backends.c.kernels.elementwise import BOOL, FLOAT16
 from framefuse.backends.c.kernels.spelling import DType, c_type, component, suffix
 from framefuse.backends.c.kernels.vectors import Vectors
 from framefuse.backends.c.kernels.writer import Code
-from framefuse.backends.plan.kernel import Load, Store
+from framefuse.backends.plan.kernel import Load, Running, Store
 from framefuse.graph.sizes import Size
 
 if TYPE_CHECKING:
@@ -29,6 +29,10 @@ def load(scope: Scope, access: Load | Store) -> Code:
     vectors = lanes.vectors
     if step == 1:
         text = _load_dense(vectors, f"{array} + {scope.size(offset)}", dtype, mask)
+    elif packed := _packed_place(scope, offset, dtype):
+        start, first = packed
+        text = _access("load", vectors, dtype, first, f"{array} + {start}")
+        text = _repack("expand", scope, dtype, text)
     elif mask is None and _is_shuffled(step, dtype, vectors):
         text = _call("load_every", vectors, dtype, f"{array} + {scope.size(offset)}", str(step))
     else:
@@ -40,27 +44,71 @@ def store(scope: Scope, access: Store, value: Code) -> None:
     """In the lanes that count. Any indirect term of the index is already evaluated, or cheap."""
     dtype, offset, array = access.array.type.dtype, _offset(scope, access), _array(scope, access)
     writer, lanes = scope.writer, scope.lanes
+    step = None if lanes is None else terms.slope(offset, lanes.index)
+    is_dense = lanes is None or step == 1
+    if lanes is not None and not is_dense and (access.combine or not _is_whole(scope, access)):
+        with scope.each_lane(unrolled=True) as (lane, _):
+            store(lane, access, Code(lane.in_lane(value, dtype)))
+        return
     if access.combine is not None:
-        value = scope.apply(access.combine, [load(scope, access), value], [dtype, dtype], dtype)
+        value = _combined(scope, access, value)
     if lanes is None:
         writer.line(f"{array}[{scope.size(offset)}] = {value.text};")
         return
-    vectors, step = lanes.vectors, terms.slope(offset, lanes.index)
-    shuffled = vectors.machine.has_masks and _is_shuffled(step, dtype, vectors)
-    if step != 1 and not (shuffled and scope.mask is None):
-        with scope.each_lane(unrolled=True) as (lane, _):
-            writer.line(f"{array}[{lane.size(offset)}] = {lane.in_lane(value, dtype)};")
-        return
-    address = f"{array} + {scope.size(offset)}"
+    vectors, mask = lanes.vectors, scope.mask
     text = _to_memory(vectors, scope.widen(value, dtype), dtype)
-    if step != 1:
+    if packed := _packed_place(scope, offset, dtype):
+        (start, mask), text = packed, _repack("compress", scope, dtype, text)
+    else:
+        start = scope.size(offset)
+    address = f"{array} + {start}"
+    if not is_dense and not packed:
         writer.line(_call("store_every", vectors, dtype, address, text, str(step)) + ";")
     elif dtype.kind != "c":
-        writer.line(_access("store", vectors, dtype, scope.mask, address, text) + ";")
+        writer.line(_access("store", vectors, dtype, mask, address, text) + ";")
     else:
         for half, (start, mask) in enumerate(_halves(vectors, address, dtype, scope.mask)):
             part = f"ff_vzip_{vectors.suffix(dtype)}({text}, {half})"
             writer.line(_access("store", vectors, component(dtype), mask, start, part) + ";")
+
+
+def _combined(scope: Scope, access: Store, value: Code) -> Code:
+    assert access.combine is not None
+    dtype, old = access.value.dtype, load(scope, access)
+    if scope.guard is not None and dtype.kind in "fc":  # the other lanes must not signal
+        value = scope.silence(value, dtype)
+    return scope.apply(access.combine, [old, value], [dtype, dtype], dtype)
+
+
+def _is_whole(scope: Scope, access: Store) -> bool:
+    """Whether a store whose elements are not neighbours can still be made from whole vectors."""
+    assert scope.lanes is not None
+    offset, dtype, vectors = _offset(scope, access), access.value.dtype, scope.vectors
+    if scope.mask is None and vectors.machine.has_masks:
+        if _is_shuffled(terms.slope(offset, scope.lanes.index), dtype, vectors):
+            return True
+    return _packed_place(scope, offset, dtype) is not None
+
+
+def _packed_place(scope: Scope, offset: Size, dtype: DType) -> tuple[str, str] | None:
+    """If the lanes that count have consecutive elements: their offset, and a mask of as many."""
+    assert scope.lanes is not None
+    count = terms.packing_count(offset, scope.lanes.index)
+    if count is None or dtype.kind == "c":
+        return None
+    assert isinstance(count.term, Running)
+    mask, before = scope.shared.counts.get(count.term.reduce, ("", ""))
+    if mask != scope.condition:
+        return None
+    signed = scope.vectors.signed
+    first = f"ff_vfirst_{signed}(__builtin_popcountll(ff_vbits_{signed}({scope.guard})))"
+    return f"{before} + {scope.size(offset - count + 1)}", first
+
+
+def _repack(verb: str, scope: Scope, dtype: DType, text: str) -> str:
+    signed = scope.vectors.signed
+    lane = _lane_suffix(scope.vectors, dtype)
+    return f"(ff_vector_{lane})ff_v{verb}_{signed}((ff_vector_{signed}){text}, {scope.guard})"
 
 
 def _array(scope: Scope, access: Load | Store) -> str:
@@ -110,8 +158,11 @@ def _access(verb: str, vectors: Vectors, dtype: DType, mask: str | None, *argume
 def _call(verb: str, vectors: Vectors, dtype: DType, *arguments: str) -> str:
     """A library function that moves floats, or else signed integers, between memory and lanes."""
     element = np.dtype(f"u{dtype.itemsize}") if dtype in (BOOL, FLOAT16) else dtype
-    lane = vectors.suffix(dtype) if element.kind == "f" else vectors.signed
-    return f"ff_v{verb}_{suffix(element)}_{lane}({', '.join(arguments)})"
+    return f"ff_v{verb}_{suffix(element)}_{_lane_suffix(vectors, dtype)}({', '.join(arguments)})"
+
+
+def _lane_suffix(vectors: Vectors, dtype: DType) -> str:
+    return vectors.suffix(dtype) if dtype.kind == "f" and dtype != FLOAT16 else vectors.signed
 
 
 def _from_memory(vectors: Vectors, text: str, dtype: DType) -> str:

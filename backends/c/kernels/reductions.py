@@ -12,7 +12,7 @@ from framefuse.backends.c.kernels.elementwise import BOOL
 from framefuse.backends.c.kernels.scope import Scope
 from framefuse.backends.c.kernels.spelling import DType, constant
 from framefuse.backends.c.kernels.writer import Code
-from framefuse.backends.plan.kernel import INT64, Axis, Reduce, identity
+from framefuse.backends.plan.kernel import INT64, Axis, Reduce, Term, identity
 from framefuse.graph import sizes
 
 _CASCADE_DEPTH = 48
@@ -33,13 +33,19 @@ class Tile:
 class Accumulator:
     """The state of one `Reduce`: its value and, if that is asked for, its position.
 
-    The state is a vector if `scope`, where it is declared, has lanes.
+    The state is a vector if `scope`, where it is declared, has lanes. With `spans_lanes` those are
+    points of the reduction; else each is a reduction of its own.
     """
 
     def __init__(
-        self, reduce: Reduce, axes: Sequence[Axis], scope: Scope, tile: Tile | None
+        self,
+        reduce: Reduce,
+        axes: Sequence[Axis],
+        scope: Scope,
+        tile: Tile | None,
+        spans_lanes: bool,
     ) -> None:
-        self.reduce, self.scope, self._tile = reduce, scope, tile
+        self.reduce, self.scope, self._tile, self.spans_lanes = reduce, scope, tile, spans_lanes
         self.dtype = reduce.value.dtype
         self._dtypes = [self.dtype] if reduce.position is None else [self.dtype, INT64]
         self._is_vector = scope.lanes is not None
@@ -82,14 +88,40 @@ class Accumulator:
     def fold(self, scope: Scope) -> None:
         """Take in the value at the point, or in the lanes that count."""
         reduce, state = self.reduce, self.state
+        if scope.lanes is not None and not self._is_vector:
+            condition = terms.counted_mask(reduce)
+            return self._scan(scope) if condition is None else self._count(scope, condition)
         new = [scope.value(reduce.value)]
-        mask = None if scope.mask is None else Code(scope.mask, True)
-        scope = scope.unguarded if scope.guard else scope
         if reduce.position is not None:
             new.append(scope.index(reduce.position))
-        elif mask is not None:
-            new[0] = scope.where(mask, new[0], Code(self._start()[0], True), self.dtype)
-        self._assign(state, self._combine(scope, state, new, self._in_order, mask))
+        lanes = scope.mask if self.spans_lanes else scope.guard
+        mask = None if lanes is None else Code(lanes, True)
+        whole = scope.child(guard=None, lanes=self.scope.lanes)
+        if mask is not None and reduce.position is None:
+            new[0] = whole.where(mask, new[0], Code(self._start()[0], True), self.dtype)
+        self._assign(state, self._combine(whole, state, new, self._in_order, mask))
+
+    def _count(self, scope: Scope, condition: Term) -> None:
+        writer, total, mask = scope.writer, self.state[0].text, scope.vector(condition)
+        counted = mask if scope.mask is None else f"{mask} & {scope.mask}"
+        bits = writer.let("uint64_t", f"ff_vbits_{scope.vectors.signed}({counted})", "bits")
+        before = writer.let("int64_t", total, "before")
+        writer.line(f"{total} += __builtin_popcountll({bits});")
+        scope.shared.counts[self.reduce] = mask, before
+        scope.shared.scans[self.reduce] = lambda lane: (
+            f"({before} + __builtin_popcountll({bits} << (63 - {lane})))"
+        )
+
+    def _scan(self, scope: Scope) -> None:
+        """One lane after another, keeping the running value of each."""
+        running = scope.array(self.dtype, False, scope.vectors.count, "running")
+        scope.evaluate([term for term in [self.reduce.value] if not terms.is_cheap_by_lane(term)])
+        with scope.child(guard=None).each_lane() as (inner, lane):
+            taken = "1" if scope.guard is None else inner.in_lane(Code(scope.guard, True), BOOL)
+            with scope.writer.block(f"if ({taken})"):
+                self.fold(inner.child())
+            scope.writer.line(f"{running}[{lane}] = {self.state[0].text};")
+        scope.shared.scans[self.reduce] = lambda lane: f"{running}[{lane}]"
 
     def _combine(
         self,

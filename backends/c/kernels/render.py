@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from framefuse.backends.c.kernels import costs, memory, terms
-from framefuse.backends.c.kernels.flags import Watch, choose_watch
+from framefuse.backends.c.kernels import costs, terms
+from framefuse.backends.c.kernels.flags import FlagWatch
+from framefuse.backends.c.kernels.hoisting import Hoisting, is_worth_keeping
 from framefuse.backends.c.kernels.machine import Machine, this_machine
 from framefuse.backends.c.kernels.reductions import Accumulator, Cascade, Tile
 from framefuse.backends.c.kernels.schedule import (
@@ -20,11 +21,11 @@ from framefuse.backends.c.kernels.schedule import (
     Nest,
     Step,
     is_float_sum,
-    leaves,
     schedule,
 )
 from framefuse.backends.c.kernels.scope import Lanes, Scope, Shared
-from framefuse.backends.c.kernels.spelling import DType, c_type, constant
+from framefuse.backends.c.kernels.spelling import c_type
+from framefuse.backends.c.kernels.statements import RunWriter
 from framefuse.backends.c.kernels.writer import Code, Writer
 from framefuse.backends.plan.kernel import (
     BOOL,
@@ -36,7 +37,6 @@ from framefuse.backends.plan.kernel import (
     Reduce,
     Store,
     Term,
-    walk_statements,
     walk_terms,
 )
 from framefuse.graph import sizes
@@ -74,13 +74,11 @@ def render_kernel(
     """`serial` keeps it off the pool. An `exported` one that is not inline has external linkage."""
     machine = machine or this_machine()
     nest = schedule(kernel, machine, threads=not serial)
-    is_small = nest.cost < _SMALL_CYCLES or sizes.hint(nest.points) is None
-    watch = choose_watch(kernel, is_small)
+    writer = Writer(name)
+    watch = FlagWatch(kernel, writer, nest.cost < _SMALL_CYCLES or sizes.hint(nest.points) is None)
     # Inlined, arithmetic could move across the instructions that clear and read the flags.
-    inline = (
-        nest.cost < _INLINE_CYCLES and isinstance(nest.points, int) and watch is not Watch.ALWAYS
-    )
-    renderer = _Renderer(kernel, Writer(name), machine, watch)
+    inline = nest.cost < _INLINE_CYCLES and isinstance(nest.points, int) and not watch.always_reads
+    renderer = _Renderer(kernel, writer, machine, watch)
     signature = f"int {name}({', '.join(renderer.parameters) or 'void'})"
     renderer.kernel(nest)
     if inline:
@@ -89,7 +87,7 @@ def render_kernel(
         linkage = '__attribute__((visibility("hidden")))' if exported else "static"
         header = f"{linkage} __attribute__((noinline)) {signature}"
     work = nest.points * math.ceil(8 * nest.cycles_per_point) // 8
-    return KernelCode(renderer.writer.source(header), f"{header};", work, inline)
+    return KernelCode(writer.source(header), f"{header};", work, inline)
 
 
 @attrs.frozen
@@ -113,18 +111,19 @@ class _Place:
 
 
 class _Renderer:
-    def __init__(self, kernel: Kernel, writer: Writer, machine: Machine, watch: Watch) -> None:
+    def __init__(self, kernel: Kernel, writer: Writer, machine: Machine, watch: FlagWatch) -> None:
         self._kernel, self.writer, self._watch = kernel, writer, watch
         self.parameters: list[str] = []
         names = {a: self._parameter(f"{c_type(a.type.dtype)} *", "a") for a in kernel.arrays}
         names |= {s: self._parameter(c_type(s.type.dtype), "s") for s in kernel.scalars}
         symbols = {symbol: self._parameter("int64_t", "n") for symbol in kernel.symbols}
         self._results = [self._parameter(f"{c_type(t.dtype)} *", "out") for t in kernel.results]
-        self._shared = Shared(writer, machine, names)
+        self._shared = Shared(writer, machine, names, terms.rewrites_indices(kernel))
         self._root = Scope(self._shared, symbols)
         self._accumulators: dict[Reduce, Accumulator] = {}
         self._cascades: dict[Nest, Cascade] = {}
-        self._movable: dict[Nest, list[Term]] = {}
+        self._hoisting = Hoisting(self._shared.harmless)
+        self._runs = RunWriter(self._accumulators, watch)
         self._first_lane = Symbol("first")  # of the vector or tile that scratch belongs to
 
     def _parameter(self, type: str, prefix: str) -> str:
@@ -133,39 +132,14 @@ class _Renderer:
         return name
 
     def kernel(self, nest: Nest) -> None:
-        with self._watching_flags():
+        with self._watch.function():
             self._nest(nest, _Place(self._root))
-
-    @contextlib.contextmanager
-    def _watching_flags(self) -> Iterator[None]:
-        if self._watch is Watch.ALWAYS:
-            self.writer.line("ff_clear_float_errors();")
-        elif self._watch is Watch.SUSPECTS:
-            self.writer.line("_Bool suspect = 0;")
-        yield
-        self._read_flags()
-
-    def _read_flags(self) -> None:
-        if self._watch is not Watch.NEVER:
-            test = "if (FF_RARELY(suspect)) " if self._watch is Watch.SUSPECTS else ""
-            self.writer.line(f"{test}status |= ff_take_float_errors();")
-
-    def _inspect(self, scope: Scope, code: Code, dtype: DType) -> None:
-        if self._watch is Watch.SUSPECTS and dtype.kind in "fc":
-            finite = scope.apply("isfinite", [code], [dtype], BOOL)
-            odd = scope.apply("logical_not", [finite], [BOOL], BOOL).text
-            self.writer.line(f"suspect |= {scope.vectors.any(odd) if code.is_vector else odd};")
 
     def _nest(self, nest: Nest, place: _Place) -> None:
         kept = {axis.index for axis in nest.axes}
         place.scope.symbols.update({a.index: "0" for a in nest.loop.axes if a.index not in kept})
-        across = nest.lanes is not None and not nest.prefix
-        owner = nest if across else place.tiled
-        home = place.scope
-        if owner is not None and owner.lanes is not None and owner.vectors is not None:
-            home = home.child(lanes=Lanes(owner.lanes.index, owner.vectors, owner.vectors.count))
         reduces = [statement for statement in nest.body if isinstance(statement, Reduce)]
-        accumulators = [Accumulator(each, nest.axes, home, place.tile) for each in reduces]
+        accumulators = [_accumulator(reduce, nest, place) for reduce in reduces]
         self._accumulators.update(zip(reduces, accumulators))
         if nest.shared:
             self._on_threads(nest, place, accumulators)
@@ -173,14 +147,14 @@ class _Renderer:
             with self._accumulating(nest, accumulators), self._unless_empty(nest, place) as inner:
                 self._levels(nest, 0, inner)
         for accumulator in accumulators:
-            if across:
+            if accumulator.spans_lanes:
                 accumulator.fold_lanes()
-            self._inspect_total(accumulator, self._shared.totals[accumulator.reduce][0])
+            self._inspect(accumulator, self._shared.totals[accumulator.reduce][0])
 
-    def _inspect_total(self, accumulator: Accumulator, total: Code) -> None:
-        if self._watch is Watch.SUSPECTS:
+    def _inspect(self, accumulator: Accumulator, total: Code) -> None:
+        if self._watch.inspects:
             with accumulator.each_slot():
-                self._inspect(accumulator.scope.child(), total, accumulator.dtype)
+                self._watch.inspect(accumulator.scope.child(), total, accumulator.dtype)
 
     @contextlib.contextmanager
     def _accumulating(self, nest: Nest, accumulators: Sequence[Accumulator]) -> Iterator[None]:
@@ -195,7 +169,7 @@ class _Renderer:
     @contextlib.contextmanager
     def _unless_empty(self, nest: Nest, place: _Place) -> Iterator[_Place]:
         """What is moved out of a loop must not run when the loop does not."""
-        tests = [f"{place.scope.size(a.extent)} > 0" for a in nest.axes if _may_be_empty(a)]
+        tests = [f"{place.scope.size(a.extent)} > 0" for a in nest.axes if terms.may_be_empty(a)]
         with self.writer.block(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
             yield place.inside() if tests else place
 
@@ -210,8 +184,8 @@ class _Renderer:
         chunks = writer.let("int64_t", scope.size(count), "chunks")
         for accumulator in accumulators:
             accumulator.reserve(most)
-        self._read_flags()
-        with writer.task(chunks), self._watching_flags():
+        self._watch.read()
+        with writer.task(chunks), self._watch.function():
             with (
                 self._accumulating(nest, accumulators),
                 self._unless_empty(nest, place.inside()) as at,
@@ -231,7 +205,7 @@ class _Renderer:
                     self._levels(nest, len(levels), at)
             for accumulator in accumulators:
                 accumulator.hand_in()
-                self._inspect_total(accumulator, accumulator.state[0])
+                self._inspect(accumulator, accumulator.state[0])
         for accumulator in accumulators:
             accumulator.collect(chunks)
 
@@ -268,7 +242,7 @@ class _Renderer:
         assert axis is not None and vectors is not None
         (start, stop), count, tile = place.range(axis), vectors.count, place.tile
         rest = axis.extent % count
-        statements = leaves(loop)
+        statements = terms.leaves(loop)
         found = walk_terms(term for statement in statements for term in statement.terms)
         refills = any(map(terms.signals, found))
         position = writer.let("int64_t", start, "i")
@@ -297,38 +271,27 @@ class _Renderer:
                 vector(count)
         if rest != 0:
             with writer.block(f"if ({position} < {stop})"):
-                static = isinstance(rest, int)
-                vector(rest if static else writer.let("int64_t", f"{stop} - {position}", "active"))
+                if isinstance(rest, int):
+                    vector(rest)
+                else:
+                    vector(writer.let("int64_t", f"{stop} - {position}", "active"))
 
     def _hoist(self, nest: Nest, depth: int, place: _Place) -> None:
         """Evaluate, ahead of a level, what is the same all through it."""
+        loop, scope, tiled = nest.loop, place.scope, place.tiled
         inner = {level.axis.index for level in nest.levels[depth:]}
-        inner.update(
-            a.index for s in walk_statements(nest.loop.body) if isinstance(s, Loop) for a in s.axes
-        )
-        if nest not in self._movable:
-            self._movable[nest] = self._find_movable(nest.loop)
-        scope, movable = place.scope, self._movable[nest]
-        fixed = [t for t in movable if t.symbols.isdisjoint(inner) and t not in scope.values]
-        # An index that is loaded lane by lane may be too wide for a vector.
-        behind = {o for t in movable for o in t.operands if o not in terms.vector_operands(t)}
-        behind.update(walk_terms(behind))
-        tiled = place.tiled
-        if tiled is None or tiled.lanes is None:
-            scope.evaluate([term for term in fixed if not (scope.varies(term) and term in behind)])
+        inner.update(axis.index for each in terms.inner_loops(loop) for axis in each.axes)
+        if nest.is_tiled and nest.lanes is not None:
+            inner.add(nest.lanes.index)
+        lanes = scope.lanes.index if scope.lanes else tiled and tiled.lanes and tiled.lanes.index
+        scope.evaluate(self._hoisting.scalars(loop, inner, lanes))
+        if lanes is None:
             return
-        index = tiled.lanes.index
-        scope.evaluate([term for term in fixed if index not in term.symbols])
-        interior = {operand for term in fixed for operand in term.operands}
-        interior -= {o for t in movable if not t.symbols.isdisjoint(inner) for o in t.operands}
-        kept = [
-            term
-            for term in fixed
-            if index in term.symbols and term not in interior and term not in behind
-            if costs.term_cost(term, tiled.vectors, index) > 2 or isinstance(term, Compute)
-        ]
-        if kept:
-            self._keep_for_tile(kept, nest.loop, place)
+        vectors = [t for t in self._hoisting.vectors(loop, inner, lanes) if t not in scope.values]
+        if tiled is None or tiled.vectors is None:
+            scope.evaluate(vectors)
+        elif kept := [term for term in vectors if is_worth_keeping(term, tiled.vectors, lanes)]:
+            self._keep_for_tile(kept, loop, place)
 
     def _keep_for_tile(self, kept: Sequence[Term], loop: Loop, place: _Place) -> None:
         tile, tiled = place.tile, place.tiled
@@ -343,21 +306,6 @@ class _Renderer:
         self._sweep(tiled, loop, place, fill)
         place.scope.values.update({term: Code(text, True) for term, text in zip(kept, arrays)})
 
-    def _find_movable(self, loop: Loop) -> list[Term]:
-        """The terms that are certain to be evaluated inside it, or may be with no harm."""
-        roots: list[Term] = []
-        pending = [loop]
-        while pending:
-            for statement in pending.pop().body:
-                if not isinstance(statement, Loop):
-                    roots += terms.certain_terms(statement)
-                elif not any(map(_may_be_empty, statement.axes)):
-                    pending.append(statement)
-        certain = set(terms.walk(roots, terms.certain_operands))
-        own = [term for s in loop.body if not isinstance(s, Loop) for term in s.terms]
-        harmless = self._shared.harmless
-        return [term for term in walk_terms([*roots, *own]) if term in certain or term in harmless]
-
     def _body(self, nest: Nest, place: _Place) -> None:
         if nest.is_tiled:
             place = self._open_tile(nest, place)
@@ -370,17 +318,13 @@ class _Renderer:
                     self._nest(child, place)
             elif place.tiled is not None:
                 self._run_over_tile(items, place)
-            elif nest.prefix:
-                place.scope.evaluate(nest.prefix)
-                with place.scope.each_lane() as (lane, _):
-                    self._run(items, lane)
             else:
                 if items[-1] is nest.body[-1]:
                     place.scope.evaluate(results)
-                self._run(items, place.scope)
+                self._runs.write(items, place.scope)
         for pointer, term in zip(self._results, results):
             result = place.scope.value(term)
-            self._inspect(place.scope, result, term.dtype)
+            self._watch.inspect(place.scope, result, term.dtype)
             self.writer.line(f"*{pointer} = {result.text};")
 
     def _open_tile(self, nest: Nest, place: _Place) -> _Place:
@@ -396,7 +340,7 @@ class _Renderer:
         lane: Size = 0
         if place.tiled is not None and place.tiled.lanes is not None:
             copies, lane = place.tiled.levels[-1].size, place.tiled.lanes.index - self._first_lane
-        elif place.scope.lanes is not None and not nest.prefix:
+        elif place.scope.lanes is not None:
             copies, lane = place.scope.vectors.count, place.scope.lanes.index - self._first_lane
         for array in nest.loop.scratch:
             length = array.type.size * copies
@@ -407,91 +351,20 @@ class _Renderer:
 
     def _run_over_tile(self, run: Sequence[Store | Reduce], place: _Place) -> None:
         assert place.tiled is not None and place.tiled.lanes is not None
-        loop, index = Loop((), tuple(run)), place.tiled.lanes.index
-        place.scope.evaluate(
-            [term for term in self._find_movable(loop) if index not in term.symbols]
-        )
-        self._sweep(place.tiled, loop, place, lambda inner: self._run(run, inner.scope))
-
-    def _run(self, run: Sequence[Store | Reduce], scope: Scope) -> None:
-        """Statements between loops: all their terms, and then their stores."""
-        certain = [term for statement in run for term in terms.certain_terms(statement)]
-        scope.certain = frozenset(terms.walk(certain, terms.certain_operands))
-        conditions = [statement.where for statement in run]
-        if (
-            all(condition is conditions[0] for condition in conditions)
-            and conditions[0] is not None
-        ):
-            with self._only_where(conditions[0], scope, run, skip=True) as inner:
-                self._run_in(run, lambda statement: contextlib.nullcontext(inner))
-        else:
-            self._run_in(
-                run, lambda statement: self._only_where(statement.where, scope, [statement]), scope
-            )
-
-    def _run_in(
-        self,
-        run: Sequence[Store | Reduce],
-        scope_of: Callable[[Store | Reduce], contextlib.AbstractContextManager[Scope]],
-        outer: Scope | None = None,
-    ) -> None:
-        """`outer` is the scope that keeps a store's terms, if they are evaluated in a block."""
-        waiting: list[tuple[Store, dict[Term, Code]]] = []
-        for statement in run:
-            if isinstance(statement, Reduce):
-                with scope_of(statement) as scope:
-                    self._accumulators[statement].fold(scope)
-                continue
-            needed = [*terms.indirect_terms(statement.offset), statement.value]
-            kept: dict[Term, Code] = {}
-            if outer and statement.where is not None and not outer.value(statement.where).is_vector:
-                kept = {term: _variable(outer, term) for term in needed}
-            with scope_of(statement) as scope:
-                scope.evaluate(needed)
-                for term, variable in kept.items():
-                    value = scope.vector(term) if variable.is_vector else scope.value(term).text
-                    self.writer.line(f"{variable.text} = {value};")
-            waiting.append((statement, kept))
-        for store, kept in waiting:
-            with scope_of(store) as scope:
-                scope.values.update(kept)
-                value = scope.value(store.value)
-                self._inspect(scope, value, store.value.dtype)
-                memory.store(scope, store, value)
-
-    @contextlib.contextmanager
-    def _only_where(
-        self, where: Term | None, scope: Scope, run: Sequence[Store | Reduce], skip: bool = False
-    ) -> Iterator[Scope]:
-        """With `skip`, costly work is jumped over when no lane needs it."""
-        if where is None:
-            yield scope
-            return
-        condition = scope.value(where)
-        roots = [term for statement in run for term in statement.terms]
-        scope.share(roots)
-        if not condition.is_vector:
-            with self.writer.block(f"if ({condition.text})"):
-                yield scope.child()
-            return
-        assert scope.lanes is not None
-        pending = terms.walk(roots, lambda term: term.operands, scope.values) if skip else []
-        cost = sum(costs.term_cost(term, scope.vectors, scope.lanes.index) for term in pending)
-        if cost < _HEAVY_CYCLES / 2:
-            yield scope.under(condition.text)
-            return
-        with self.writer.block(f"if ({scope.vectors.any(condition.text)})"):
-            yield scope.child().under(condition.text)
+        loop = Loop((), tuple(run))
+        place.scope.evaluate(self._hoisting.scalars(loop, (), place.tiled.lanes.index))
+        self._sweep(place.tiled, loop, place, lambda inner: self._runs.write(run, inner.scope))
 
 
-def _variable(scope: Scope, term: Term) -> Code:
-    varies = scope.varies(term)
-    zero = "{0}" if varies else constant(0, term.dtype)
-    return Code(scope.writer.let(scope.c_type(term.dtype, varies), zero), varies)
-
-
-def _may_be_empty(axis: Axis) -> bool:
-    return not sizes.nonnegative(axis.extent - 1)
+def _accumulator(reduce: Reduce, nest: Nest, place: _Place) -> Accumulator:
+    """Counts, and folds in order, keep a scalar though their points are the lanes of vectors."""
+    own_lanes = nest.lanes is not None
+    if own_lanes and (nest.loop.ordered or terms.counted_mask(reduce) is not None):
+        return Accumulator(reduce, nest.axes, place.scope, None, spans_lanes=False)
+    owner, scope = nest if own_lanes else place.tiled, place.scope
+    if owner is not None and owner.lanes is not None and owner.vectors is not None:
+        scope = scope.child(lanes=Lanes(owner.lanes.index, owner.vectors, owner.vectors.count))
+    return Accumulator(reduce, nest.axes, scope, place.tile, spans_lanes=own_lanes)
 
 
 def _masks_are_free(nest: Nest, items: Sequence[Term | Store | Reduce]) -> bool:

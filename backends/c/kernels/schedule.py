@@ -15,20 +15,17 @@ import attrs
 
 from framefuse.backends.c.kernels import costs, terms
 from framefuse.backends.c.kernels.machine import Machine
-from framefuse.backends.c.kernels.vectors import Vectors, is_approximated
+from framefuse.backends.c.kernels.vectors import Vectors
 from framefuse.backends.plan.kernel import (
     Axis,
-    Compute,
     Holds,
     Index,
     Kernel,
     Load,
     Loop,
     Reduce,
-    Running,
     Store,
     Term,
-    walk_statements,
     walk_terms,
 )
 from framefuse.graph import sizes
@@ -69,7 +66,6 @@ class Nest:
     axes: what is left of its axes. The others have length 1 or were merged, and stay at zero.
     lanes: the axis that `vectors` run along. With no VECTOR level it ends in a tile, and each run
         of statements inside loops over that.
-    prefix: in an ordered loop, the terms that are vectors. The rest goes lane by lane.
     shared: how many of the first levels are shared out among threads.
     sum_block: the level before which float sums set their accumulators aside.
     cost: cycles in all, with the enclosing loops. `runs` is how often it starts.
@@ -81,7 +77,6 @@ class Nest:
     body: list[Store | Reduce | Nest] = attrs.Factory(list)
     lanes: Axis | None = None
     vectors: Vectors | None = None
-    prefix: Sequence[Term] = ()
     shared: int = 0
     sum_block: int | None = None
     cost: float = 0
@@ -134,12 +129,6 @@ def schedule(kernel: Kernel, machine: Machine, threads: bool) -> Nest:
     return nest
 
 
-def leaves(loop: Loop) -> list[Store | Reduce]:
-    return [
-        statement for statement in walk_statements(loop.body) if not isinstance(statement, Loop)
-    ]
-
-
 def is_float_sum(statement: object) -> bool:
     if not isinstance(statement, Reduce):
         return False
@@ -158,6 +147,7 @@ class _Survey:
 class _Scheduler:
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         self._kernel, self._machine = kernel, machine
+        self._rewrites_indices = terms.rewrites_indices(kernel)
         self._surveys: dict[Loop, _Survey] = {}
 
     def best(self, loop: Loop, outer: _Context) -> Nest:
@@ -166,19 +156,17 @@ class _Scheduler:
     def _candidates(self, loop: Loop, outer: _Context) -> Iterator[Nest]:
         axes = self._survey(loop).axes
         points = [Level(Step.POINT, axis) for axis in axes]
-        if outer.vectors is None and axes and loop.ordered:
-            if ahead := self._ordered_with_vectors(loop, points):
-                yield self._complete(ahead, outer)
-                return
         yield self._complete(Nest(loop, axes, points), outer)
-        if outer.vectors is None and not loop.ordered:
-            for axis in reversed(axes):
+        if outer.vectors is not None:
+            return
+        for axis in axes[-1:] if loop.ordered else reversed(axes):
+            if not loop.ordered or self._vectors_keep_order(loop, axis):
                 if nest := self._vectorised(loop, axis):
                     yield self._complete(nest, outer)
 
     def _survey(self, loop: Loop) -> _Survey:
         if loop not in self._surveys:
-            statements = leaves(loop)
+            statements = terms.leaves(loop)
             inside = walk_terms(term for statement in statements for term in statement.terms)
             own = walk_terms(t for s in loop.body if not isinstance(s, Loop) for t in s.terms)
             accesses = [item for item in (*inside, *statements) if isinstance(item, Load | Store)]
@@ -193,13 +181,15 @@ class _Scheduler:
 
     def _vectorised(self, loop: Loop, lanes: Axis) -> Nest | None:
         survey = self._survey(loop)
-        vectors = Vectors(self._machine, terms.lane_width(leaves(loop), lanes.index))
+        vectors = Vectors(
+            self._machine, terms.lane_width(loop, lanes.index, self._rewrites_indices)
+        )
         place = survey.axes.index(lanes)
         before, after = survey.axes[:place], survey.axes[place + 1 :]
         if not _are_few(after):
             before, after = before + after, []
         levels = [Level(Step.POINT, axis) for axis in before]
-        inner = [s for s in walk_statements(loop.body) if isinstance(s, Loop)]
+        inner = terms.inner_loops(loop)
         scratch = [array.type for each in (loop, *inner) for array in each.scratch]
         scratch_bytes = sum(array.size * array.dtype.itemsize for array in scratch)
         room = _TILE_SCRATCH_BYTES // max(scratch_bytes * vectors.count, 1)
@@ -213,7 +203,7 @@ class _Scheduler:
                 count = min(count, -(-lanes.extent // vectors.count))
             levels.append(Level(Step.TILE, lanes, count * vectors.count))
             return Nest(loop, survey.axes, levels, lanes=lanes, vectors=vectors)
-        if not inner and (across := _transposed_axis(survey, lanes, before)):
+        if not inner and not loop.ordered and (across := _transposed_axis(survey, lanes, before)):
             size = max(_TRANSPOSE_TILE, vectors.count)
             levels.remove(Level(Step.POINT, across))
             levels += [Level(Step.TILE, across, 2 * size), Level(Step.TILE, lanes, size)]
@@ -237,29 +227,22 @@ class _Scheduler:
             for access in self._survey(loop).accesses
         )
 
-    def _ordered_with_vectors(self, loop: Loop, points: list[Level]) -> Nest | None:
-        """Transcendental functions that do not depend on the order are computed ahead."""
-        kernel, survey, lanes = self._kernel, self._survey(loop), points[-1].axis
-        statements = [statement for statement in loop.body if not isinstance(statement, Loop)]
-        if kernel.may_overlap or len(statements) < len(loop.body):
-            return None
-        bound: set[Term] = set()
-        for term in survey.own_terms:
-            rewritten = isinstance(term, Load) and term.array in kernel.writes
-            if rewritten or isinstance(term, Running) or not bound.isdisjoint(term.operands):
-                bound.add(term)
-        roots = [term for statement in statements for term in terms.certain_terms(statement)]
-        prefix = [
-            term
-            for term in terms.walk(roots, terms.certain_operands)
-            if isinstance(term, Compute) and is_approximated(term.op, term.operands[-1].dtype)
-            if term not in bound and lanes.index in term.symbols
-        ]
-        if not prefix:
-            return None
-        vectors = Vectors(self._machine, terms.terms_width(prefix, lanes.index))
-        levels = [*points[:-1], Level(Step.VECTOR, lanes, vectors.count)]
-        return Nest(loop, survey.axes, levels, lanes=lanes, vectors=vectors, prefix=prefix)
+    def _vectors_keep_order(self, loop: Loop, lanes: Axis) -> bool:
+        """Whether a vector's terms may all be evaluated before its folds and stores, in order."""
+        if self._kernel.may_overlap or terms.inner_loops(loop):
+            return False
+        accesses = self._survey(loop).accesses
+        for store in (access for access in accesses if isinstance(access, Store)):
+            dense = terms.slope(store.offset, lanes.index) == 1
+            for other in accesses:
+                if other.array is store.array and other is not store:
+                    if not dense or other.offset != store.offset:
+                        return False
+        return all(
+            each.position is None and (each.where is None or lanes.index in each.where.symbols)
+            for each in loop.body
+            if isinstance(each, Reduce)
+        )
 
     def _complete(self, nest: Nest, outer: _Context) -> Nest:
         """Schedule the loops inside, and price it all."""
@@ -269,7 +252,11 @@ class _Scheduler:
         own = [item for item in nest.body if not isinstance(item, Nest)]
         points = inner.evaluations()
         nest.cost = costs.LOOP_START * nest.runs + sum(child.cost for child in nest.children)
-        nest.cost += points * sum(costs.statement_cost(s, inner.vectors, inner.index) for s in own)
+        in_order = loop.ordered and nest.lanes is not None
+        for statement in own:
+            nest.cost += points * costs.statement_cost(
+                statement, inner.vectors, inner.index, in_order
+            )
         own_terms = self._survey(loop).own_terms
         for term in own_terms:
             nest.cost += inner.evaluations(term) * costs.term_cost(term, inner.vectors, inner.index)
@@ -289,12 +276,12 @@ def _enter(nest: Nest, outer: _Context) -> _Context:
     trips: dict[Symbol, float] = {}
     for level in nest.levels:
         count = max(estimate(level.axis.extent), 1)
-        if level.axis is nest.lanes and nest.vectors is not None and not nest.prefix:
+        if level.axis is nest.lanes and nest.vectors is not None:
             count = math.ceil(count / nest.vectors.count)
         trips.pop(level.axis.index, None)
         trips[level.axis.index] = count
     inner = attrs.evolve(outer, trips=(*outer.trips, *trips.items()))
-    if nest.lanes is None or nest.prefix:
+    if nest.lanes is None:
         return inner
     return attrs.evolve(inner, index=nest.lanes.index, vectors=nest.vectors, in_tile=nest.is_tiled)
 

@@ -44,6 +44,7 @@ _QUIET_COMPARISONS: Mapping[str, Row] = {
     "greater": {"f": "ff_less_{t}({1}, {0})"},
     "greater_equal": {"f": "ff_less_equal_{t}({1}, {0})"},
 }
+_RELATIONS = {"==": "equal", "!=": "not_equal", ">=": "greater_equal"}
 _ABSORBING_NAN = frozenset(["power", "hypot"])
 
 
@@ -65,15 +66,21 @@ class Lanes:
 class Shared:
     """What all scopes of a kernel have in common.
 
+    rewrites_indices: see the function of that name.
     layouts: for scratch that each lane has its own of, from an offset to the one in memory.
     totals: the value of each reduction, then its position.
+    scans: for a reduction whose points are the lanes in order, its running value in a lane.
+    counts: for one of those that counts a mask, that mask, and the count before the vector.
     """
 
     writer: Writer
     machine: Machine
     names: dict[Value, str]
+    rewrites_indices: bool
     layouts: dict[Value, Callable[[Size], Size]] = attrs.Factory(dict)
     totals: dict[Reduce, list[Code]] = attrs.Factory(dict)
+    scans: dict[Reduce, Callable[[object], str]] = attrs.Factory(dict)
+    counts: dict[Reduce, tuple[str, str]] = attrs.Factory(dict)
     harmless: terms.Harmless = attrs.Factory(terms.Harmless)
 
 
@@ -91,12 +98,13 @@ class Scope:
         self.values: ChainMap[Term, Code] = ChainMap()
         self.lanes: Lanes | None = None
         self.guard: str | None = None
+        self.condition: str | None = None  # the guard, if it is one mask and the tail
         self.unguarded = self
         self.loads_in_range = True
         self.certain: frozenset[Term] = frozenset()
         self._lane: tuple[Vectors, object] | None = None
         self._guarded: dict[tuple[str, bool], Scope] = {}
-        self._silenced: dict[str, str] = {}
+        self._silenced: dict[str, Code] = {}
 
     def child(self, symbols: Mapping[Symbol, str] | None = None, **changes: Any) -> Scope:
         """The scope of a block inside this one."""
@@ -113,6 +121,7 @@ class Scope:
             guard = self.let(f"({self.mask} & {mask})" if self.mask else mask, BOOL, True).text
             self._guarded[mask, in_range] = self.child(
                 guard=guard,
+                condition=None if self.guard else mask,
                 unguarded=self.unguarded,
                 loads_in_range=in_range and self.loads_in_range,
             )
@@ -179,8 +188,8 @@ class Scope:
                 self.values[term] = self._compute(term)
 
     def _needs(self, term: Term) -> Sequence[Term]:
-        if self.varies(term) and not isinstance(term, Select):
-            return terms.vector_operands(term)
+        if self.lanes is not None and self.varies(term) and not isinstance(term, Select):
+            return terms.vector_operands(term, self.lanes.index)
         return terms.certain_operands(term)
 
     def share(self, *arms: Sequence[Term]) -> None:
@@ -199,11 +208,14 @@ class Scope:
                 return Code(constant(term.value, term.dtype))
             case Scalar():
                 return Code(self.shared.names[term.value])
-            case Total():
-                return self.shared.totals[term.reduce][term.position]
-            case Running():
-                total = self.shared.totals[term.reduce][0]
-                return Code(self.writer.let(self.c_type(term.dtype, total[1]), total[0]), total[1])
+            case Running() if term.reduce in self.shared.scans:
+                at = self.shared.scans[term.reduce]
+                if self._lane is not None:
+                    return Code(at(self._lane[1]))
+                return self.by_lane(term.dtype, lambda scope: scope.value(term).text)
+            case Running() | Total():
+                total = self.shared.totals[term.reduce][isinstance(term, Total) and term.position]
+                return self.refill(total, term.dtype) if total.is_vector else total
             case Index():
                 return self.index(term.size)
             case Holds():
@@ -213,6 +225,14 @@ class Scope:
             case Select():
                 return self._select(term)
         assert isinstance(term, Compute)
+        if self.lanes and (position := terms.compared_position(term, self.lanes.index)):
+            first, second = term.operands
+            name, other = (
+                (term.op.name, second)
+                if first is position
+                else (terms.MIRRORED[term.op.name], first)
+            )
+            return self._compare_position(name, position.size, self.value(other).text)
         operands = [self.value(operand) for operand in term.operands]
         if self.varies(term) and not any(operand.is_vector for operand in operands):
             operands[0] = Code(self.widen(operands[0], term.operands[0].dtype), True)
@@ -261,25 +281,30 @@ class Scope:
     def _apply_silently(self, term: Compute, operands: list[Code], dtypes: list[DType]) -> Code:
         """Under a guard. The other lanes get a NaN, which signals nothing and stays a NaN."""
         assert self.guard is not None
-        dtype = dtypes[-1]
-        spreads = term.op is not ops.CAST and dtype.kind in "fc"
-        places = [k for k, operand in enumerate(operands) if not isinstance(operand.text, Literal)]
-        deciding = places[-1:] if dtype.kind == "c" else places
-        if not spreads or not any(
-            self._silenced.get(operands[k][0]) == operands[k][0] for k in deciding
-        ):
-            operand = operands[places[-1]]
-            quiet = self._silenced.get(operand.text) if spreads else None
-            if quiet is None:
-                filler = _nan(dtype) if spreads else Code(constant(1, dtype))
-                quiet = self.where(Code(self.guard, True), operand, filler, dtype).text
-            if spreads:
-                self._silenced[operand.text] = self._silenced[quiet] = quiet
-            operands[places[-1]] = Code(quiet, True)
+        dtype, last = (
+            dtypes[-1],
+            max(k for k, each in enumerate(operands) if not isinstance(each.text, Literal)),
+        )
+        if term.op is ops.CAST or dtype.kind not in "fc":
+            one = Code(constant(1, dtype))
+            operands[last] = self.where(Code(self.guard, True), operands[last], one, dtype)
+            return self.apply(term.op, operands, dtypes, term.dtype)
+        # Complex division signals for its divisor alone.
+        if dtype.kind == "c" or not any(self._silenced.get(each.text) == each for each in operands):
+            operands[last] = self.silence(operands[last], dtype)
         result = self.apply(term.op, operands, dtypes, term.dtype)
-        if spreads and term.op.name not in _ABSORBING_NAN:
-            self._silenced[result.text] = result.text
+        if term.op.name not in _ABSORBING_NAN:
+            self._silenced[result.text] = result
         return result
+
+    def silence(self, code: Code, dtype: DType) -> Code:
+        """A NaN in the lanes outside the guard."""
+        assert self.guard is not None
+        if code.text not in self._silenced:
+            nan = constant(complex(np.nan, np.nan) if dtype.kind == "c" else np.nan, dtype)
+            quiet = self.where(Code(self.guard, True), code, Code(nan), dtype)
+            self._silenced[code.text] = self._silenced[quiet.text] = quiet
+        return self._silenced[code.text]
 
     def _divide(
         self, op: Op, dividend: str, divisor: str, dtype: DType, in_lane: Callable[[Scope], str]
@@ -355,16 +380,18 @@ class Scope:
             return self.let(f"{self.size(size)} {relation} 0", BOOL, False)
         if step is None or step not in (1, -1):
             return self.by_lane(BOOL, lambda scope: f"({scope.size(size)} {relation} 0)")
-        # The lane at which the size is zero, clamped so that any width of lane can hold it.
-        zero = f"ff_size_max(ff_size_min({self.size(size * -step)}, {self.vectors.count}), -1)"
-        names = {
-            "==": "equal",
-            "!=": "not_equal",
-            ">=": "greater_equal" if step == 1 else "less_equal",
-        }
+        return self._compare_position(_RELATIONS[relation], size, "0")
+
+    def _compare_position(self, comparison: str, size: Size, number: str) -> Code:
+        """A size that moves by one from lane to lane, against a number. Any lane is wide enough."""
+        assert self.lanes is not None
+        near = f"ff_size_clamp({number}, INT64_MIN / 2, INT64_MAX / 2)"
+        crossing = f"{near} - {self.size(size)}"
+        if terms.slope(size, self.lanes.index) == -1:
+            comparison, crossing = terms.MIRRORED[comparison], f"-({crossing})"
         dtype = np.dtype(f"i{self.vectors.width}")
-        operands = [Code(self._lane_numbers(), True), Code(zero)]
-        return self.apply(names[relation], operands, [dtype, dtype], BOOL)
+        lane = Code(f"ff_size_clamp({crossing}, -1, {self.vectors.count})")
+        return self.apply(comparison, [Code(self._lane_numbers(), True), lane], [dtype] * 2, BOOL)
 
     def in_lane(self, code: Code, dtype: DType) -> str:
         assert self._lane is not None
@@ -422,10 +449,7 @@ class Scope:
                 for part in parts:
                     self.writer.line(f"{code.text}{part}[{lane}] = {value}{part};")
             if self.guard and dtype.kind in "fc":  # as `_apply_silently` expects
-                code = self.where(Code(self.guard, True), code, _nan(dtype), dtype)
-            code = self.refill(code, stored)
+                code = self.silence(code, dtype)
+            if not self.guard:
+                code = self.refill(code, stored)
         return self.apply(ops.CAST, [code], [stored], BOOL) if dtype == BOOL else code
-
-
-def _nan(dtype: DType) -> Code:
-    return Code(constant(complex(np.nan, np.nan) if dtype.kind == "c" else np.nan, dtype))

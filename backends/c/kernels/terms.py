@@ -8,16 +8,23 @@ from framefuse.backends.c.kernels.elementwise import BOOL, FLOAT16
 from framefuse.backends.c.kernels.spelling import DType, component
 from framefuse.backends.c.kernels.vectors import DIVISIONS, narrowest_lane
 from framefuse.backends.plan.kernel import (
+    INT64,
+    Axis,
     Compute,
     Constant,
     Holds,
     Index,
     Indirect,
+    Kernel,
     Load,
+    Loop,
     Reduce,
+    Running,
     Select,
     Store,
     Term,
+    walk_statements,
+    walk_terms,
 )
 from framefuse.graph import ops, sizes
 from framefuse.graph.intervals import interval
@@ -30,6 +37,30 @@ QUIET = frozenset(
     logical_xor logical_not isnan isinf isfinite signbit where real imag make_complex
     """.split()
 )
+
+
+# Each comparison, and the one that holds with its operands exchanged.
+MIRRORED = {
+    "equal": "equal",
+    "not_equal": "not_equal",
+    "less": "greater",
+    "greater": "less",
+    "less_equal": "greater_equal",
+    "greater_equal": "less_equal",
+}
+
+
+def leaves(loop: Loop) -> list[Store | Reduce]:
+    """The statements inside a loop, at any depth, that are not loops."""
+    return [item for item in walk_statements(loop.body) if not isinstance(item, Loop)]
+
+
+def inner_loops(loop: Loop) -> list[Loop]:
+    return [item for item in walk_statements(loop.body) if isinstance(item, Loop)]
+
+
+def may_be_empty(axis: Axis) -> bool:
+    return not sizes.nonnegative(axis.extent - 1)
 
 
 def walk(
@@ -54,21 +85,54 @@ def certain_operands(term: Term) -> Sequence[Term]:
 
 
 def certain_terms(statement: Store | Reduce) -> Sequence[Term]:
-    return statement.terms if statement.where is None else (statement.where,)
+    if statement.where is not None:
+        return (statement.where,)
+    return statement.terms if (mask := counted_mask(statement)) is None else (mask,)
 
 
-def is_plain_load(term: Term) -> bool:
-    """An index that is cheaper to load again for each lane than to take out of a vector."""
+def is_cheap_by_lane(term: Term) -> bool:
+    """An index that is cheaper to get again for each lane than to take out of a vector."""
     while isinstance(term, Compute) and term.op is ops.CAST and term.operands[0].dtype.kind in "iu":
         term = term.operands[0]
-    return isinstance(term, Load) and not term.operands
+    return isinstance(term, Load | Running) and not term.operands
 
 
-def vector_operands(term: Term) -> Sequence[Term]:
-    """The operands that are evaluated as vectors when the term is."""
+def vector_operands(term: Term, index: Symbol) -> Sequence[Term]:
+    """The operands that are evaluated as vectors when the term is one along the index."""
     if isinstance(term, Load | Index | Holds):
-        return [operand for operand in term.operands if not is_plain_load(operand)]
-    return term.operands
+        return [operand for operand in term.operands if not is_cheap_by_lane(operand)]
+    return () if compared_position(term, index) else term.operands
+
+
+def compared_position(term: Term, index: Symbol) -> Index | None:
+    """In a comparison of the position along an axis with one number, the position."""
+    if not isinstance(term, Compute) or term.op.name not in MIRRORED:
+        return None
+    for position, other in (term.operands, term.operands[::-1]):
+        if isinstance(position, Index) and index not in other.symbols and other.dtype == INT64:
+            return position if slope(position.size, index) in (1, -1) else None
+    return None
+
+
+def counted_mask(statement: object) -> Term | None:
+    """The condition, if this counts the points where it holds."""
+    if not isinstance(statement, Reduce) or statement.combine.name != "add":
+        return None
+    value = statement.value
+    is_cast = isinstance(value, Compute) and value.op is ops.CAST and value.dtype == INT64
+    return value.operands[0] if is_cast and value.operands[0].dtype == BOOL else None
+
+
+def packing_count(offset: Size, index: Symbol) -> Indirect | None:
+    """The running count of a mask, if the offset moves one element with it, and only with it."""
+    moving = [
+        s for s in sizes.symbols(offset) if isinstance(s, Indirect) and index in s.term.symbols
+    ]
+    if len(moving) != 1 or index in sizes.symbols(offset) or direct_slope(offset, moving[0]) != 1:
+        return None
+    term = moving[0].term
+    counts = isinstance(term, Running) and counted_mask(term.reduce) and not term.reduce.where
+    return moving[0] if counts else None
 
 
 def indirect_terms(size: Size) -> list[Term]:
@@ -136,25 +200,29 @@ class Harmless:
         return verdicts[root]
 
 
-def lane_width(statements: Iterable[Store | Reduce], index: Symbol) -> int:
-    """The bytes in a lane that can hold all that varies with the index."""
+def rewrites_indices(kernel: Kernel) -> bool:
+    """Whether the index of a store must be loaded ahead, since another store may change it."""
+    stores = [statement for statement in kernel.statements if isinstance(statement, Store)]
+    behind = walk_terms(term for store in stores for term in indirect_terms(store.offset))
+    sources = {term.array for term in behind if isinstance(term, Load)}
+    return bool(sources) and (kernel.may_overlap or any(s.array in sources for s in stores))
+
+
+def lane_width(loop: Loop, index: Symbol, with_indices: bool) -> int:
+    """The bytes in a lane that can hold all that varies with one of the loop's indices."""
     roots: list[Term] = []
     widths = [1]
-    for statement in statements:
-        roots += (
-            [statement.value] if statement.where is None else [statement.value, statement.where]
-        )
-        widths.append(narrowest_lane(statement.value.dtype))
+    for statement in leaves(loop):
+        value = (statement in loop.body and counted_mask(statement)) or statement.value
+        roots += [value] if statement.where is None else [value, statement.where]
+        widths.append(narrowest_lane(value.dtype))
         if isinstance(statement, Store):
-            roots += [t for t in indirect_terms(statement.offset) if not is_plain_load(t)]
+            indices = indirect_terms(statement.offset)
+            roots += [term for term in indices if with_indices or not is_cheap_by_lane(term)]
         elif statement.position is not None:
             widths.append(_size_width(statement.position))
-    return max(*widths, terms_width(roots, index))
-
-
-def terms_width(roots: Iterable[Term], index: Symbol) -> int:
-    terms = walk(roots, lambda term: vector_operands(term) if index in term.symbols else ())
-    return max(map(_width, terms), default=1)
+    found = walk(roots, lambda term: vector_operands(term, index) if index in term.symbols else ())
+    return max([*widths, *map(_width, found)])
 
 
 def _width(term: Term) -> int:

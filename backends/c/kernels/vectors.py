@@ -226,7 +226,7 @@ class Vectors:
             return None
         if op.name == "power" and is_multiplied(last, dtype):
             return multiplied_power(
-                first, last, dtype, lambda name, *parts: self._fill(name, parts, dtype, dtype)
+                first, last, dtype, lambda name, *parts: str(self._fill(name, parts, dtype, dtype))
             )
         if dtype.kind not in "iu":
             return None

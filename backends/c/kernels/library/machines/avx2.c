@@ -35,6 +35,18 @@ FF_INLINE uint64_t ff_vbits_T(M mask) {
   return bits;
 }
 
+/* The numbers of the 32-bit lanes are picked out, or spread, as bytes of a word. */
+FF_INLINE V ff_vrepack_T(V v, M mask, _Bool compress) {
+  uint64_t all = 0x0706050403020100, bits = ff_vbits_i32((ff_mask_i32)mask);
+  uint64_t bytes = __builtin_ia32_pdep_di(bits, 0x0101010101010101) * 0xff;
+  uint64_t from = compress ? __builtin_ia32_pext_di(all, bytes) : __builtin_ia32_pdep_di(all, bytes);
+  return (V)ff_vpermute_i32((ff_vector_i32)v, ff_vload_u8_i32((const uint8_t *)&from));
+}
+
+FF_INLINE V ff_vcompress_T(V v, M mask) { return ff_vrepack_T(v, mask, 1); }
+
+FF_INLINE V ff_vexpand_T(V v, M mask) { return ff_vrepack_T(v, mask, 0); }
+
 // for u32 u64
 
 FF_INLINE ff_vector_u64 ff_vmultiply_low_T(V a, V b) {

@@ -18,6 +18,16 @@ FF_INLINE M ff_vdouble_mask_T(M mask, int half) {
   return __builtin_ia32_pdep_si(mask >> half * LANES / 2, 0x5555) * 3;
 }
 
+FF_INLINE V ff_vcompress_T(V v, M mask) {
+  __asm__("vpcompress<lane> %0, %0%{%1%}" : "+v"(v) : "Yk"(mask));
+  return v;
+}
+
+FF_INLINE V ff_vexpand_T(V v, M mask) {
+  __asm__("vpexpand<lane> %0, %0%{%1%}" : "+v"(v) : "Yk"(mask));
+  return v;
+}
+
 // for i8 i16 i32 i64 u8 u16 u32 u64
 
 FF_INLINE V ff_vwhere_T(M mask, V a, V b) {

@@ -56,6 +56,10 @@ FF_INLINE int64_t ff_size_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 FF_INLINE int64_t ff_size_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
+FF_INLINE int64_t ff_size_clamp(int64_t size, int64_t low, int64_t high) {
+  return ff_size_min(ff_size_max(size, low), high);
+}
+
 FF_INLINE int64_t ff_size_wrap(int64_t index, int64_t extent) {
   return index < 0 ? index + extent : index;
 }

@@ -52,6 +52,23 @@ FF_INLINE V ff_vones_T(M mask) { return -mask; }
 
 FF_INLINE M ff_vnonzero_T(V v) { return ff_vnot_equal_T(v, ALL(0)); }
 
+/* The lanes of the mask move to the front, and back. */
+FF_INLINE V ff_vcompress_T(V v, M mask) {
+  T from[LANES], to[LANES] = {0}, *next = to;
+  __builtin_memcpy(from, &v, sizeof v);
+  for (uint64_t bits = ff_vbits_T(mask); bits; bits &= bits - 1) *next++ = from[__builtin_ctzll(bits)];
+  __builtin_memcpy(&v, to, sizeof v);
+  return v;
+}
+
+FF_INLINE V ff_vexpand_T(V v, M mask) {
+  T from[LANES], to[LANES] = {0}, *next = from;
+  __builtin_memcpy(from, &v, sizeof v);
+  for (uint64_t bits = ff_vbits_T(mask); bits; bits &= bits - 1) to[__builtin_ctzll(bits)] = *next++;
+  __builtin_memcpy(&v, to, sizeof v);
+  return v;
+}
+
 /* Half of the lanes, each twice: the mask of the parts of complex numbers. */
 FF_INLINE M ff_vdouble_mask_T(M mask, int half) {
   return ff_vnonzero_T(ff_vpermute_T(ff_vones_T(mask), ff_viota_T() / 2 + (T)(half * LANES / 2)));

@@ -62,6 +62,9 @@ class _Canvas:
         assert node.region is not None
         top, position = self.y, len(self.shapes)
         self._texts(["native loop", *_quoted([node.location] if node.location else [])], depth)
+        for initial, *carried in zip(node.args[1:], node.region.params[1:], node.results):
+            if isinstance(initial, Value):
+                self._bases.update(dict.fromkeys(carried, self._base(initial)))
         self.region(node.region, depth + 1)
         self.shapes.insert(position, _box("loop", depth, top, self.y - top))
         self.y += _GAP

@@ -12,6 +12,7 @@ from framefuse.graph import sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import Size
 from framefuse.graph.types import contiguous_strides
+from framefuse.runtime import logs
 
 _LEAST_SHARED_WORK = 100_000  # some 20 microseconds
 _LEAST_PASSES_OVER_KERNELS = 16  # with fewer, it is the kernels that use the threads
@@ -59,8 +60,10 @@ def write_loop(out: Writer, loop: Node) -> None:
 
 def _plan_sharing(out: Writer, loop: Node) -> _Sharing | None:
     assert loop.region is not None
-    if not out.mode.may_share or not dependence.is_self_contained(loop):
+    if not out.mode.may_share:
         return None
+    if not dependence.is_self_contained(loop):
+        return _in_order(loop, "it carries a value, may stop early, or calls Python or BLAS")
     nodes, count = list(loop.region.walk()), costs.trips(loop)
     assert count is not None
     has_kernels = any(node.op is plan_ops.KERNEL for node in nodes)
@@ -73,13 +76,18 @@ def _plan_sharing(out: Writer, loop: Node) -> _Sharing | None:
     views, may_alias = out.program.lifetimes.views, out.program.aliases.may_alias
     independence = dependence.prove_independent(loop, views, may_alias, out.knows, assumed.simplify)
     if independence is None:
-        return None
+        return _in_order(loop, "one pass may write an element that another pass uses")
     checks = {node for node in nodes if node.on_error} - assumed.settled - out.program.may_wrap
     saved = independence.written if checks else None
     surplus = work - _LEAST_SHARED_WORK - _COPY_COST * sum(array.type.size for array in saved or ())
     if not all(map(_is_dense, saved or ())) or not _may_reach(out, surplus):
         return None
     return _Sharing(assumed, independence, saved, surplus)
+
+
+def _in_order(loop: Node, reason: str) -> _Sharing | None:
+    logs.log("fusion", "%s: the loop is not threaded, as %s", loop.location, reason)
+    return None
 
 
 def _may_reach(out: Writer, surplus: Size) -> bool:

@@ -1,0 +1,94 @@
+"""`explain` reports what was compiled, what was not and why; as text, as a page and as a command."""
+
+import html.parser
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+
+import framefuse
+
+
+def mixed(x):
+    y = np.exp(x - x.max(axis=1, keepdims=True))
+    y = y / y.sum(axis=1, keepdims=True)
+    y = np.sort(y)
+    checksum = zlib.crc32(y), "</td><script>alert(1)</script>"
+    return y * 2, checksum
+
+
+class Tags(html.parser.HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.found = []
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.found.append((tag, dict(attributes)))
+
+
+def test_reports_kernels_library_calls_breaks_and_guards():
+    x = np.arange(600.0).reshape(3, 200) / 100
+    report = framefuse.explain(mixed)(x)
+    np.testing.assert_allclose(report.result[0], mixed(x)[0])
+    first, second = report.graphs
+    assert (len(first.kernels), len(first.library_calls), len(second.kernels)) == (1, 1, 1)
+    assert any("float64" in guard for guard in first.guards)
+    assert first.code
+    start = mixed.__code__.co_firstlineno
+    assert [note.location.line for note in report.breaks] == [start + 4]
+    tiers = report.tiers()[__file__]
+    assert [str(tiers[start + n]) for n in (1, 3, 4)] == ["native", "library call", "interpreted"]
+    text = str(report)
+    assert text.startswith("2 graphs, 1 graph break, 2 kernels, 1 library call\n")
+    assert f"test_explain.py:{start + 3}  numpy.sort" in text
+
+
+def test_compiles_afresh_and_keeps_the_backend_but_not_fullgraph():
+    double = framefuse.compile(lambda x: x * 2, backend="eager")
+    double(np.ones(3))
+    (graph,) = framefuse.explain(double)(np.ones(3)).graphs
+    assert graph.plan is None
+    assert framefuse.explain(framefuse.compile(mixed, fullgraph=True))(np.ones((2, 2))).breaks
+
+
+def test_says_why_a_loop_is_not_threaded():
+    def running_sum(x):
+        for i in range(1, len(x)):
+            x[i] += x[i - 1]
+
+    assert "not threaded" in str(framefuse.explain(running_sum)(np.ones(1_000_000)))
+
+
+def test_the_page_escapes_user_text_and_needs_no_other_file():
+    tags = Tags(framefuse.explain(mixed)(np.ones((2, 200))).html()).found
+    assert not [
+        tag for tag, attributes in tags if tag == "script" or {"src", "href"} & {*attributes}
+    ]
+    assert {attributes.get("class") for tag, attributes in tags if tag == "rect"} == {
+        "native",
+        "library_call",
+    }
+
+
+def test_a_function_without_a_source_file():
+    report = framefuse.explain(eval("lambda x: x + 1"))(np.ones(3))
+    assert "1 kernel" in str(report)
+    assert "source is not available" in report._repr_html_()
+
+
+@pytest.mark.parametrize(("decorator", "flags"), [("@framefuse.compile", []), ("", ["--all"])])
+def test_the_command_writes_a_page_and_keeps_the_exit_status(decorator, flags, tmp_path):
+    script = tmp_path / "my script.py"
+    script.write_text(
+        f"import sys, numpy, framefuse\n{decorator}\ndef f(x):\n    return x * 2 + 1\n"
+        "print(f(numpy.ones(2)), sys.argv[1:])\nsys.exit(3)\n"
+    )
+    command = [sys.executable, "-m", "framefuse", "explain", script, "-n", "5", *flags]
+    run = subprocess.run(
+        [*command, "--html", "r.html"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (run.returncode, run.stdout) == (3, "[3. 3.] ['-n', '5']\n")
+    assert '<tr class="native"><td>4</td>' in (tmp_path / "r.html").read_text()

@@ -16,6 +16,7 @@ import attrs
 import numpy as np
 
 from framefuse.backends.plan import kernel as ir
+from framefuse.backends.triton.attention.pattern import Attention
 from framefuse.backends.triton.compiler import triton_version
 from framefuse.backends.triton.devices import Device, Gpu
 from framefuse.backends.triton.programs import Builder, Program
@@ -62,7 +63,11 @@ class Autotuner:
     def _best(self, kernel: ir.Kernel) -> Program:
         usual = self.builder.render(kernel, self.device.tuning)
         gpu = self.device
-        if not isinstance(gpu, Gpu) or not _runs_on_any_data(kernel):
+        if (
+            not isinstance(gpu, Gpu)
+            or isinstance(kernel, Attention)
+            or not _runs_on_any_data(kernel)
+        ):
             return usual
         tunings = [gpu.tuning, *self._rivals(kernel, usual)]
         if len(tunings) == 1:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from framefuse.backends.plan.planner import plan
+from framefuse.backends.triton.attention.fusion import fuse_attention
 from framefuse.backends.triton.autotune import Autotuner
 from framefuse.backends.triton.devices import choose_device
 from framefuse.backends.triton.host import HostWriter, kernel_of, view_offset
@@ -33,6 +34,7 @@ def compile_graph(
     library = "cupy" if graph.device == "cuda" else "numpy"
     device = choose_device(library)
     planned = plan(graph, target(library))
+    fuse_attention(planned)
     builder = Builder(device, library, _alignment(planned, example_inputs))
     tuner = Autotuner(builder, device, is_thorough=mode == "max-autotune")
     kernels = {node: kernel for node in planned.nodes if (kernel := kernel_of(node)) is not None}

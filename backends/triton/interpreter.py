@@ -8,11 +8,12 @@ import threading
 import types
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import attrs
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
 from framefuse.backends.triton.source import KernelSource
 
@@ -61,13 +62,16 @@ def _take(tensor: Any, dim: int, positions: Any) -> Any:
 
 
 def _fold(operands: Any, dim: int, combine: Any, keep_dims: bool) -> Any:
-    """`tl.reduce` by halves. The interpreter's own calls `combine` once for each element."""
+    """`tl.reduce` by halves, since the interpreter's own calls `combine` once for each element.
+
+    Only a vector may lose its dimension.
+    """
     tensors = operands if isinstance(operands, tuple) else (operands,)
     while (half := int(tensors[0].shape[dim]) // 2) > 0:
         halves = (_take(t, dim, np.arange(half) + start) for start in (0, half) for t in tensors)
         operands = combine(*halves)
         tensors = operands if isinstance(operands, tuple) else (operands,)
-    return operands
+    return operands if keep_dims else _tensor(operands.handle.data, operands.dtype)
 
 
 def _scan(tensor: Any, dim: int, combine: Any) -> Any:
@@ -78,6 +82,11 @@ def _scan(tensor: Any, dim: int, combine: Any) -> Any:
         far = np.expand_dims(positions >= reach, tuple(range(1, combined.ndim - dim)))
         tensor = _tensor(np.where(far, combined, tensor.handle.data), tensor.dtype, combined.shape)
     return tensor
+
+
+def _splat(block: Any, scalar: Any) -> Any:
+    """The interpreter's own gives a scalar comparison the dtype of what was compared."""
+    return TensorHandle(np.full(block.shape, scalar.data.ravel()[0]), scalar.dtype.scalar)
 
 
 class _Function(InterpretedFunction):  # type: ignore[misc]
@@ -92,7 +101,8 @@ class InterpretedKernel:
         self._signature = source.signature
 
     def __call__(self, programs: int, *arguments: Any) -> None:
-        with _lock, np.errstate(all="ignore"):
+        mended = mock.patch.object(interpreter_builder, "create_splat", _splat)
+        with _lock, mended, np.errstate(all="ignore"):
             self._function[(programs,)](*map(_argument, arguments, self._signature))
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import attrs
 
 from framefuse.backends.plan import kernel as ir
+from framefuse.backends.triton.attention.pattern import Attention
+from framefuse.backends.triton.attention.render import AttentionWriter, attention_stage
 from framefuse.backends.triton.devices import Device
 from framefuse.backends.triton.render import StageWriter
 from framefuse.backends.triton.source import KernelSource
@@ -38,6 +40,10 @@ class Builder:
     is_aligned: Callable[[Parameter], bool]
 
     def render(self, kernel: ir.Kernel, tuning: Tuning) -> Program:
+        if isinstance(kernel, Attention):
+            stage = attention_stage(kernel, tuning)
+            launch = AttentionWriter(stage, self.library).launch(self.is_aligned)
+            return Program(Schedule((stage,), (), ()), (launch,))
         scheduled = schedule(kernel, tuning)
         writers = (StageWriter(stage, self.library) for stage in scheduled.stages)
         return Program(scheduled, tuple(writer.launch(self.is_aligned) for writer in writers))

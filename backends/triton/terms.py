@@ -72,8 +72,7 @@ class TermWriter:
         self._risky = indices.risky_terms(stage.kernel.terms)
 
     def launch(self, is_aligned: Callable[[Parameter], bool]) -> Launch:
-        program = f"tl.program_id(0).to({elementwise.type_name(self._index_dtype)})"
-        with self._inside(self._tiling.outer, self._name(program)):
+        with self._inside(self._tiling.outer, self._name(self._program())):
             self._body()
         parameters = tuple(self._parameters)
         entry = function_text(ENTRY, self._parameters.values(), self._lines)
@@ -87,6 +86,9 @@ class TermWriter:
         )
         writes = tuple(map(parameters.index, self._stage.kernel.writes))
         return Launch(source, parameters, self._tiling.outer.steps, writes)
+
+    def _program(self) -> str:
+        return f"tl.program_id(0).to({elementwise.type_name(self._index_dtype)})"
 
     def _body(self) -> None:
         raise NotImplementedError

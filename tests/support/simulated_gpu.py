@@ -185,7 +185,9 @@ class ndarray:
         key = _to_host(key if type(key) is tuple else (key,))
         if any(k is None or k is ... or np.asarray(k).dtype.kind == "b" for k in key):
             return key if any(k is ... for k in key) else (*key, ...)
-        wrapped = (k % n if isinstance(k, np.ndarray) else k for k, n in zip(key, self.shape))
+        wrapped = (
+            k % np.int64(n) if isinstance(k, np.ndarray) else k for k, n in zip(key, self.shape)
+        )
         return (*wrapped, ...)
 
     def __getitem__(self, key):
@@ -208,7 +210,7 @@ for _name in "shape strides dtype ndim size itemsize nbytes flags T real imag".s
     _get = _forward(getattr(np.ndarray, _name).__get__)
     setattr(ndarray, _name, property(_get))
 for _name, _method in vars(np.ndarray).items():
-    _is_operator = isinstance(_method, types.WrapperDescriptorType) and not hasattr(object, _name)
+    _is_operator = isinstance(_method, types.WrapperDescriptorType) and _name not in vars(object)
     _is_comparison = _name.strip("_") in ("eq", "ne", "lt", "le", "gt", "ge")
     _is_public = callable(_method) and not _name.startswith("_")
     if (_is_operator or _is_comparison or _is_public) and _name not in vars(ndarray):

@@ -1,0 +1,94 @@
+"""Attention is found however it is written, and skipping masked keys changes no result."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from gpu_machines import WITH_GPU, machines
+
+from framefuse.backends.triton.attention import masking
+
+machine = machines("interpreter", *WITH_GPU)
+
+
+@pytest.fixture(autouse=True)
+def skipping_in_short_rows():
+    with mock.patch.object(masking, "_FEWEST_KEYS", 100):
+        yield
+
+
+def operands(dtype, length=150):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, length, 24)).astype(dtype)
+    return q, k, v[..., :20].copy(), np.arange(length)
+
+
+def softmax(x):
+    e = np.exp(x - x.max(axis=-1, keepdims=True))
+    return e / e.sum(axis=-1, keepdims=True)
+
+
+def causal(q, k, v, at):
+    return softmax(np.where(at[:, None] >= at, q @ k.swapaxes(1, 2) * 0.2, -np.inf)) @ v
+
+
+def documents_with_alibi(q, k, v, at):
+    scores = q @ k.transpose(0, 2, 1) - np.abs(at[:, None] - at).astype(q.dtype) / 8
+    scores = np.where(at[:, None] // 70 != at // 70, -1e9, scores)
+    return softmax(scores) @ v
+
+
+def in_place_with_a_bias(q, k, v, at):
+    scores = q @ k.swapaxes(1, 2) / 5
+    scores += np.triu(np.full_like(scores[0], -1e9), k=1)
+    weights = np.exp(scores - np.max(scores, axis=-1, keepdims=True))
+    weights /= np.sum(weights, axis=-1, keepdims=True)
+    return (weights @ v).transpose(1, 0, 2).reshape(len(at), -1)
+
+
+def normalised_afterwards(q, k, v, at):
+    scores = np.einsum("bid,bjd->bij", q, k) / np.sqrt(24)
+    weights = np.exp(scores - scores.max(-1)[..., None])
+    return np.einsum("bij,bje->bie", weights, v) / weights.sum(-1)[..., None]
+
+
+def fused(machine):
+    return [source for source in machine.sources if "fade" in source.text]
+
+
+@pytest.mark.parametrize(
+    "fn, dtype, skips",
+    [
+        (causal, np.float16, True),
+        (documents_with_alibi, np.float32, True),
+        (in_place_with_a_bias, np.float32, True),
+        (normalised_afterwards, np.float32, False),
+    ],
+)
+def test_spellings(machine, fn, dtype, skips):
+    machine.check(fn, *operands(dtype))
+    (source,) = fused(machine)
+    assert ("clean" in source.text) == skips
+
+
+def test_masked_values_that_are_not_finite_still_spoil_the_result(machine):
+    q, k, v, at = operands(np.float16)
+    v[0, -1, 3] = np.inf
+    with np.errstate(invalid="ignore"):
+        machine.check(causal, q, k, v, at, kernels=1)
+
+
+def test_a_row_with_every_key_masked_by_a_finite_number_takes_them_all(machine):
+    def f(q, k, v, at):
+        return softmax(np.where(at[:, None] > at + 70, q @ k.swapaxes(1, 2), -1e9)) @ v
+
+    machine.check(f, *operands(np.float32))
+    assert "clean" in fused(machine)[0].text
+
+
+def test_weights_that_are_returned_are_not_fused_away(machine):
+    def f(q, k, v, at):
+        weights = softmax(q @ k.swapaxes(1, 2))
+        return weights @ v, weights
+
+    machine.check(f, *operands(np.float32, 70))
+    assert not fused(machine)

@@ -58,7 +58,7 @@ UPDATES = [
     "{v}[1:-1] = ({v}[2:] + {v}[:-2]) % 19",
     "{v}[1:-1, 1:-1] += {v}[2:, 1:-1] % 5 - {v}[1:-1, :-2] % 7",
 ]
-CONTROL = ["for _ in range(5):", "if {v}.sum() % 2:"]
+CONTROL = ["for _ in range(20):", "if {v}.sum() % 2:"]
 IN_LOOPS = ["if {v}.sum() % 3 == 0: break", "{v}, {w} = {w}, {v}", "{v}.sort(axis=-1)"]
 
 
@@ -91,9 +91,11 @@ def program(seed, *, control=True):
     wanted = rng.randint(3, 12)
     while len(lines) < wanted:
         kind, new, inner = rng.random(), [], indent
-        if kind < 0.5:
-            new = [f"v{len(names)}"] if indent == 1 else []
-            added = [f"{(new or [rng.choice(names)])[0]} = {fill(rng.choice(EXPRESSIONS))}"]
+        if kind < 0.5 and indent == 1:
+            new = [f"v{len(names)}"]
+            added = [f"{new[0]} = {fill(rng.choice(EXPRESSIONS))}"]
+        elif kind < 0.2:
+            added = [fill("{v} = ({v} - ({e})).reshape({v}.shape)")]
         elif kind < 0.85 or not control:
             added = [fill(rng.choice(UPDATES))]
         elif indent > 1:

@@ -110,8 +110,8 @@ def dynamic_axes(array: object) -> frozenset[int]:
 class ArraySpec:
     """What a result rule knows of an array. A length may be symbolic; it allows arithmetic."""
 
-    shape: tuple[Any, ...] = attrs.field(converter=tuple)
-    dtype: np.dtype[Any] = attrs.field(converter=np.dtype)
+    shape: tuple[Any, ...]
+    dtype: np.dtype[Any]
 
     @property
     def ndim(self) -> int:
@@ -148,7 +148,7 @@ def _normalised(result: Any) -> Any:
         case (tuple() | list() as shape, np.dtype() | type() | str() as dtype) if not any(
             isinstance(length, ArraySpec | tuple | list | np.dtype | type) for length in shape
         ):
-            return ArraySpec(shape, dtype)
+            return ArraySpec(tuple(shape), np.dtype(dtype))
         case tuple():
             return tuple(map(_normalised, result))
     raise TypeError(

@@ -7,7 +7,7 @@ in the user's terms why it failed.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -24,8 +24,9 @@ SizeExpression: TypeAlias = "int | Source | tuple[str, SizeExpression, SizeExpre
 Fetch: TypeAlias = Callable[[Source], Any]
 
 
-def _sources(sources: Sequence[Source]) -> tuple[Source, ...]:
-    return tuple(sources)
+def _tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    """As a converter, the builtin would make attrs parse its signature, which slows the import."""
+    return tuple(items)
 
 
 def _lengths(lengths: Sequence[int | None] | None) -> tuple[int | None, ...] | None:
@@ -138,7 +139,7 @@ class HasKeys(Guard):
     """The keys of a dict or the members of a set, with their order and types."""
 
     source: Source
-    keys: tuple[Any, ...] = attrs.field(converter=tuple, eq=Exactly)
+    keys: tuple[Any, ...] = attrs.field(converter=_tuple, eq=Exactly)
 
     def steps(self) -> Iterator[Step]:
         yield Step("has_keys", (self.source,), self.keys)
@@ -263,7 +264,7 @@ class SameObject(Guard):
 
 @attrs.frozen
 class DistinctObjects(Guard):
-    sources: tuple[Source, ...] = attrs.field(converter=_sources)
+    sources: tuple[Source, ...] = attrs.field(converter=_tuple)
 
     def steps(self) -> Iterator[Step]:
         yield Step("distinct", self.sources)
@@ -284,8 +285,8 @@ class DistinctObjects(Guard):
 class Disjoint(Guard):
     """The memory of each written array overlaps that of no other listed array, by bounds."""
 
-    written: tuple[Source, ...] = attrs.field(converter=_sources)
-    others: tuple[Source, ...] = attrs.field(converter=_sources)
+    written: tuple[Source, ...] = attrs.field(converter=_tuple)
+    others: tuple[Source, ...] = attrs.field(converter=_tuple)
 
     def _arrays(self) -> tuple[Source, ...]:
         return tuple(dict.fromkeys(self.written + self.others))
@@ -357,7 +358,7 @@ class Predicate(Guard):
     """A pure helper of ours returns true. If it raises, the guard fails."""
 
     fn: Callable[..., object]
-    sources: tuple[Source, ...] = attrs.field(converter=_sources)
+    sources: tuple[Source, ...] = attrs.field(converter=_tuple)
     text: str = attrs.field(eq=False)
 
     def steps(self) -> Iterator[Step]:

@@ -246,8 +246,8 @@ def test_a_custom_ops_rule_and_writes():
     def op(a, out):
         pass
 
-    marks, a = directives.custom_op_of(op), ArraySpec((2, 3), "f8")
-    assert marks.result([a], {"out": a}) == (a, ArraySpec((2,), np.int32), float)
+    marks, a = directives.custom_op_of(op), ArraySpec((2, 3), X.dtype)
+    assert marks.result([a], {"out": a}) == (a, ArraySpec((2,), np.dtype("i4")), float)
     assert marks.written(["a", "b"], {}) == marks.written(["a"], {"out": "b"}) == ["b"]
     with pytest.raises(ValueError, match="'uot'.*a, out"):
         framefuse.custom_op(op, result=print, writes=["uot"])

@@ -78,4 +78,6 @@ def is_key(value: object) -> bool:
     if is_plain_data(value):
         return value == value  # a NaN is found by identity, which constants lose
     cls = type(value)
-    return cls.__eq__ is object.__eq__ and cls.__hash__ in (object.__hash__, enum.Enum.__hash__)
+    if issubclass(cls, enum.Enum):
+        return cls.__eq__ in (object.__eq__, int.__eq__, str.__eq__)
+    return cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__

@@ -54,6 +54,7 @@ class Context:
         self.conditions: dict[Value, Condition] = {}  # what a bool says of sizes
         self.options: dict[Value, frozenset[int]] = {}  # the constants that an int was merged from
         self.strict_outside: bool | None = None  # whether float errors raise, once that matters
+        self.short_counters: set[sizes.Symbol] = set()
         self.regions = Regions()
         self.tags: dict[Hashable, int] = {}  # for each kind of member of a Choice
         self.breaks: list[Any] = []
@@ -90,7 +91,7 @@ class Context:
             return self.inputs.read(variable.source)
         if type(variable) is Choice:
             if variable.tag not in self._chosen:
-                self._chosen[variable.tag] = self._which(variable.tag, list(variable.members))
+                self._chosen[variable.tag] = self.which(variable.tag, list(variable.members))
             return variable.members[self._chosen[variable.tag]]
         return variable
 
@@ -109,11 +110,12 @@ class Context:
         if len(rest) == len(variable.members):
             return variable
         (tag,) = variable.members.keys() - rest.keys()
-        if self._which(variable.tag, [tag, -1]) == tag:
+        if self.which(variable.tag, [tag, -1]) == tag:
             return None
         return Choice(variable.tag, rest) if len(rest) > 1 else next(iter(rest.values()))
 
-    def _which(self, value: Value, candidates: Sequence[int]) -> int:
+    def which(self, value: Value, candidates: Sequence[int]) -> int:
+        """The candidate that an int equals on this path; the last stands for all other values."""
         for candidate in candidates[:-1]:
             if self.fork(
                 lambda c=candidate: PYTHON.call(self.builder, operator.eq, (value, c), {})
@@ -182,12 +184,17 @@ class Context:
         is_scalar_input = isinstance(value.type, ScalarType) and value in self.inputs.inputs
         return value.type == BOOL or is_scalar_input
 
+    def depends_on_short_loops_only(self, value: Value) -> bool:
+        """Whether an int would be settled by unrolling loops of a known and modest length."""
+        unsettled = (s for s in sizes.symbols(value.size) if s.hint is None)
+        return self.short_counters.issuperset(unsettled)
+
     def _specialise(self, value: Value) -> Any:
         if not self.can_specialise(value):
             why = "a value that depends on the data is needed while tracing"
             raise GraphBreak(why, needs_constant=True)
         if value in self.options:
-            return self._which(value, sorted(self.options[value]))
+            return self.which(value, sorted(self.options[value]))
         if value.type == BOOL:
             return self.decide(Data(value))
         if value.type == INT:

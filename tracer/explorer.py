@@ -94,9 +94,9 @@ class Explorer:
             frame = path.frames[-1]
             loop = None if path.answers else frame.program.flow.loops.get(frame.index)
             if loop is not None:
-                return self._loops.run(self._leave_finished_loops(path), loop)
+                return self._loops.run(path, loop)
             if path.is_stranded and not path.answers and frame.step.name in ("apply", "call"):
-                path = self._leave_finished_loops(path)
+                path = self.leave_finished_loops(path)
             following = interpreter.step(cx, path)
             if following is not None:
                 return following
@@ -155,10 +155,14 @@ class Explorer:
         if None not in options and len(union := frozenset().union(*options)) <= MAX_PATHS_APART:  # type: ignore[arg-type]
             known[param] = union
 
-    def _leave_finished_loops(self, path: Path) -> Path:
+    def leave_finished_loops(self, path: Path) -> Path:
         """A path that broke out of a loop is still in its region. Bring it out, before more work."""
         around = self._cx.regions.enclosing(path.place.region)
-        finished = next((node for node in around if node in self._loops.finished), None)
+        finished = None
+        for loop in (node for node in reversed(around) if node.op is ops.LOOP):
+            if loop not in self._loops.finished:
+                break
+            finished = loop
         if finished is not None:
             span = self._cx.regions.span_from(finished)
             assert finished.region is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import sys
 import types
 from collections import defaultdict
@@ -222,7 +223,8 @@ class Inputs:
 
     def _bound_builtin(self, source: Source, example: Any) -> Variable | None:
         cls, name = type(example.__self__), example.__name__
-        method = getattr(cls, name, None) if constants.is_frozen_class(cls) else None
+        is_plain = constants.is_frozen_class(cls) or cls is random.Random
+        method = getattr(cls, name, None) if is_plain else None
         if type(method) is not types.MethodDescriptorType:
             return None
         owner = Attribute(source, "__self__")

@@ -59,7 +59,10 @@ def step(cx: Context, path: Path) -> list[Path] | None:
     except Fork as fork:
         return _split(cx, path, fork)
     except GraphBreak as reason:
-        last = exits.break_node(cx, reason, resumes=current.name in _CALLS)
+        if any(each.program.flow.only_raises(each.index) for each in path.frames):
+            last = exits.raising_step_node(cx)  # building an error message is no cause for a break
+        else:
+            last = exits.break_node(cx, reason, resumes=current.name in _CALLS)
     except LeaveToRaise:
         last = exits.raising_step_node(cx)
     except _Ended as ended:
@@ -202,7 +205,11 @@ def _make_function(cx: Context, frame: Frame, _: None) -> None:
 def _function_attribute(cx: Context, frame: Frame, name: str) -> None:
     function = frame.stack[-1]
     assert isinstance(function, Object)
-    cx.path.set_field(function, name, frame.stack.pop(-2))
+    held = frame.stack.pop(-2)
+    if name == "__annotations__":  # the compiler gives names and values in turn
+        flat = items.sequence_items(cx, held)
+        held = tables.new_dict(cx, dict(zip(map(cx.constant, flat[::2]), flat[1::2], strict=True)))
+    cx.path.set_field(function, name, held)
 
 
 @handles("apply")

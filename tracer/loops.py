@@ -22,7 +22,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.merge import Merger, Mismatch
 from framefuse.tracer.models import iteration
 from framefuse.tracer.regions import next_serial
-from framefuse.tracer.signals import GraphBreak
+from framefuse.tracer.signals import Fork, GraphBreak
 from framefuse.tracer.state import Path
 from framefuse.tracer.variables import Choice, Const, Data, Field, Object, Unread, Variable
 
@@ -45,6 +45,7 @@ class Pass(NamedTuple):
 class Runner(Protocol):
     def run_pass(self, path: Path, loop: Loop) -> Pass: ...
     def merged(self, paths: Sequence[Path]) -> list[Path]: ...
+    def leave_finished_loops(self, path: Path) -> Path: ...
     def abandon(self, path: Path, reason: GraphBreak) -> None: ...
 
 
@@ -77,13 +78,13 @@ class Loops:
 
     def run(self, path: Path, loop: Loop, peeled: int = 0) -> list[Path]:
         """Trace a loop from its head. Returns the paths that leave it."""
-        cx = self._cx
+        cx, path = self._cx, self._runner.leave_finished_loops(path)
         cx.begin_step(path)
         iterator = path.frame.stack[-1] if loop.item is not None else None
-        is_counted = iterator is not None and iteration.is_countable(cx, iterator)
-        if iterator is not None and not is_counted and iteration.is_cursor(cx, iterator):
+        trips = _trip_count(cx, iterator)
+        is_counted = trips is not None
+        if iterator is not None and iteration.is_over_objects(cx, iterator):
             return self._unroll(path, loop, math.inf, math.inf, anyhow=True) or []
-        trips = iteration.remaining(cx, iterator) if is_counted else None  # type: ignore[arg-type]
         known = trips.value if isinstance(trips, Const) else None
         mark, site = self._mark(path), _site(path)
         if not peeled and site not in self._too_big:
@@ -218,6 +219,8 @@ class Loops:
         born = min([next_serial(), *(s.order[0] for s in _new_symbols(head))]) - 1
         last = None if trips is None else _if_positive(cx.size_of(trips)) - 1
         counter = Value(INT, Symbol(lower=0, upper=last))
+        if last is not None and (sizes.hint(last + 1) or math.inf) <= SHORT_TRIPS_FOR_LISTS:
+            cx.short_counters.add(counter.size)
         count = None if trips is None else trips.value  # type: ignore[attr-defined]
         body = Region((counter, *head.params))
         node = Node(ops.LOOP, (count, *initial), region=body, label=Label())
@@ -301,6 +304,15 @@ class Loops:
         iteration.skip(cx, path.frame.stack.pop(), trips)  # type: ignore[arg-type]
         path.frame.index = path.frame.program.steps[loop.item].argument[0]  # type: ignore[index]
         return [*done.out, path]
+
+
+def _trip_count(cx: Context, iterator: Any) -> Variable | None:
+    try:
+        is_countable = iterator is not None and iteration.is_countable(cx, iterator)
+        return iteration.remaining(cx, iterator) if is_countable else None
+    except (Fork, GraphBreak):  # each pass will meet the same, as an ordinary step
+        cx.path.answers = ()
+        return None
 
 
 def _site(path: Path) -> Hashable:

@@ -19,7 +19,7 @@ from framefuse.runtime.references import Exactly
 from framefuse.runtime.sources import Attribute, CellContents, InstanceAttribute
 from framefuse.tracer.code.program import Program
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import generators, items, tables
+from framefuse.tracer.models import generators, items, open_lists, tables
 from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.state import Frame, Heap, Path
 from framefuse.tracer.variables import (
@@ -229,10 +229,10 @@ class Merger:
         return tables.table_of(merged, complete=any(completes))
 
     def _items(self, owners: tuple[Object, ...]) -> Variable:
-        stored = self._on_each_path(items.stored_items, owners)
+        stored = self._on_each_path(open_lists.contents, owners)
         forms = {each.form for each in stored}
-        if forms == {None, Prefix.SOURCE}:
-            stored = [*map(Tuple, self._on_each_path(items.sequence_items, owners))]
+        if Prefix.SOURCE in forms and len(forms - {Prefix.UNKNOWN}) > 1:
+            stored = self._on_each_path(_read_in_full, owners)
         if len({(each.form, len(each.parts)) for each in stored}) == 1:
             if stored[0].form in (None, Prefix.SOURCE):
                 return self._compound(stored)
@@ -246,20 +246,13 @@ class Merger:
     def _open_list(self, stored: Sequence[Compound]) -> Suffix:
         """Only the last item stays known: enough for `history[-1]`."""
         read = self._cx.inputs.read
-        is_inert = all(each.form in (None, Prefix.INERT) for each in stored) and all(
-            items.is_inert(read(part.source) if isinstance(part, Unread) else part)
-            for each in stored
-            for part in each.parts
-        )
         last = [each.parts[-1] for each in stored if each.parts]
         last = [read(part.source) if isinstance(part, Unread) else part for part in last]
         is_known = len(last) == len(stored) and all(
             isinstance(p, Const | Data | Choice) for p in last
         )
-        merged = Suffix(
-            (self._variable(last),) if is_known else (),
-            Prefix.INERT if is_inert else Prefix.UNKNOWN,
-        )
+        kind = open_lists.common_type(self._cx, stored)
+        merged = Suffix((self._variable(last),) if is_known else (), kind)
         self.is_wider |= (merged.form, len(merged.parts)) != (stored[0].form, len(stored[0].parts))
         return merged
 
@@ -354,6 +347,12 @@ class Merger:
                 return attrs.evolve(kinds[0], shape=shape, strides=contiguous_strides(shape, order))
         columns = zip(*(kind.strides for kind in kinds), strict=True)
         return attrs.evolve(kinds[0], shape=shape, strides=tuple(extent(c, None) for c in columns))
+
+
+def _read_in_full(cx: Context, sequence: Object) -> Compound:
+    stored = open_lists.contents(cx, sequence)
+    is_known = stored.form is Prefix.SOURCE
+    return Tuple(items.sequence_items(cx, sequence)) if is_known else stored
 
 
 def _is_dense(kind: ArrayType, order: Sequence[int]) -> bool:

@@ -28,6 +28,7 @@ from framefuse.tracer.variables import (
     Const,
     Data,
     Field,
+    Grid,
     Members,
     Method,
     Object,
@@ -100,6 +101,7 @@ class Writer:
         self.objects: dict[Object, Reference] = {}
 
     def add(self, variable: Variable) -> Reference:
+        """The reference to a variable, with all that has been made so far filled in."""
         reference = self._reference(variable)
         while self._unfilled:
             self._unfilled.popleft()()
@@ -182,7 +184,7 @@ class Writer:
             closure = fields.get("__closure__", NONE)
             reference = self.call(_function, fields["__code__"], fields[Field.HOME], closure)
         elif Field.ARGUMENTS in fields:
-            reference = self.call(_construct, cls, *fields[Field.ARGUMENTS].parts)  # type: ignore[attr-defined]
+            reference = self.call(_construct, cls, *map(self.add, fields[Field.ARGUMENTS].parts))  # type: ignore[attr-defined]
         elif issubclass(cls, BaseException) and not cls.__flags__ & _HEAP_TYPE:
             reference = self.call(cls, *fields["args"].parts)  # type: ignore[attr-defined]
         else:
@@ -220,6 +222,9 @@ class Writer:
         sequence, position = fields[Field.SEQUENCE], fields[Field.POSITION]
         if cls is enumerate:
             return self.call(enumerate, sequence, position)
+        if isinstance(sequence, Grid):
+            return self.call(_grid_from, cls, position, *sequence.parts)
+        sequence = self.add(sequence)
         if Field.LAST in fields:
             return self.call(_reversed_from, sequence, fields[Field.LAST], position)
         return self.call(_iterator_from, sequence, position)
@@ -309,6 +314,12 @@ def _iterator_from(sequence: Any, position: int) -> Any:
         iterator.__setstate__(position)
     else:
         collections.deque(itertools.islice(iterator, position), maxlen=0)
+    return iterator
+
+
+def _grid_from(cls: type, position: int, *axes: range) -> Any:
+    iterator = cls(*axes) if cls is itertools.product else cls(*map(len, axes))
+    collections.deque(itertools.islice(iterator, position), maxlen=0)
     return iterator
 
 

@@ -74,6 +74,10 @@ class Range(Compound):
     """start, stop, step"""
 
 
+class Grid(Compound):
+    """Ranges, standing for the sequence of their product. It only ever lies behind an iterator."""
+
+
 class Method(Compound):
     """function, self"""
 
@@ -143,10 +147,9 @@ class Field(enum.Enum):
 
 
 class Prefix(enum.Enum):
-    """What comes before a `Suffix`."""
+    """What comes before a `Suffix`, unless that is known to be items of one type, or INERT."""
 
     SOURCE = enum.auto()  # the items that the list had when the call began
-    INERT = enum.auto()  # plain data
     UNKNOWN = enum.auto()
 
 

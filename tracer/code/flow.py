@@ -47,6 +47,17 @@ class Flow:
             sum(side in loop.body for side in sides) == 1 for loop in self.loops_around(index)
         )
 
+    def only_raises(self, index: int) -> bool:
+        """Whether the frame is sure to end in an exception, with no loop on the way."""
+        seen, work = {index}, [index]
+        while work:
+            index = work.pop()
+            if self._steps[index].name in ("return", "yield", "unsupported") or index in self.loops:
+                return False
+            work += [s for s in self._successors[index] if s not in seen]
+            seen.update(self._successors[index])
+        return True
+
     def loops_around(self, index: int) -> list[Loop]:
         """Innermost first."""
         around = (loop for loop in self.loops.values() if index in loop.body)

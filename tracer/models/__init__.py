@@ -15,4 +15,5 @@ from framefuse.tracer.models import (  # noqa: F401
     operators,
     sequences,
     sets,
+    streams,
 )

@@ -13,7 +13,7 @@ from framefuse.runtime.sources import MISSING, Attribute, InstanceAttribute
 from framefuse.tracer import recipes
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import classes, numeric, polyfills, reshaping, sequences, tables
+from framefuse.tracer.models import cells, classes, numeric, polyfills, reshaping, sequences, tables
 from framefuse.tracer.models.calls import call, call_special, is_method
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, methods, models
@@ -43,6 +43,9 @@ from framefuse.tracer.variables import (
 # Builtin classes whose own `__getattribute__` and `__setattr__` are those of `object`.
 _GENERIC = (
     object,
+    int,
+    float,
+    str,
     tuple,
     list,
     dict,
@@ -78,6 +81,7 @@ _STORED: dict[str, Variable] = {
     "maxlen": ABSENT,
 }
 _DESCRIBING = ("__name__", "__qualname__", "__doc__", "__module__", "__mro__", "__flags__")
+_OF_FUNCTIONS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__")
 _FIELD_OF_NAMED_TUPLE = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 
 
@@ -280,7 +284,10 @@ def _stored_attribute(cx: Context, descriptor: Any, owner: Variable, name: str) 
             return classes.namespace(cx, owner)  # type: ignore[return-value]
         found = cx.path.field(owner, name)
         if found is None and owner.source is not None:
-            if type(descriptor) is types.MemberDescriptorType or name in (*_STORED, *_DESCRIBING):
+            is_plain = name in _STORED or (
+                owner.cls is types.FunctionType and name in _OF_FUNCTIONS
+            )
+            if is_plain or type(descriptor) is types.MemberDescriptorType:
                 found = cx.inputs.lookup(Attribute(owner.source, name))
         elif found is None and _is_slot(descriptor):
             found = ABSENT
@@ -300,9 +307,13 @@ def _derived_attribute(cx: Context, owner: Object, name: str) -> Variable | None
         return Const(sequences.maximum_length(cx, owner))
     if name == "value" and owner.cls is StopIteration:
         return (*cx.field(owner, "args").parts, NONE)[0]  # type: ignore[union-attr]
-    if name in ("__name__", "__qualname__") and owner.cls is types.FunctionType:
+    if owner.cls is types.FunctionType and name == "__module__":
+        return cells.load_global(cx, owner, "__name__")
+    if owner.cls is types.FunctionType and name in _OF_FUNCTIONS:
         code = cx.constant(cx.path.heap[owner]["__code__"])
-        return Const(code.co_name if name == "__name__" else code.co_qualname)
+        closure = tuple(types.CellType() for _ in code.co_freevars)
+        found = getattr(types.FunctionType(code, {}, closure=closure), name)
+        return tables.new_dict(cx, {}) if type(found) is dict else cx.wrap(found)
     return _STORED.get(name)
 
 
@@ -352,7 +363,8 @@ def _change_through(
     if value and name == "__traceback__" and isinstance(cx.resolve(value[0]), Traceback):
         if cx.resolve(value[0]).parts == (owner,):  # type: ignore[attr-defined]
             return NONE
-    if not value or not _is_slot(descriptor.value):
+    describes = owner.cls is types.FunctionType and name in _OF_FUNCTIONS and not cx.is_real(owner)
+    if not value or not (describes or _is_slot(descriptor.value)):
         raise GraphBreak(f"the attribute {name!r} of a {owner.cls.__name__} is changed")
     cx.write(owner, recipes.native_base(owner.cls).__setattr__, Const(name), *value)
     cx.path.set_field(owner, name, *value)

@@ -11,14 +11,25 @@ import types
 import typing
 from typing import Any
 
-from framefuse.graph.types import ObjectType, ScalarType, scalar_type_of
+import numpy as np
+
+from framefuse.graph.types import INERT, ObjectType, ScalarType, scalar_type_of
 from framefuse.runtime.sources import Fixed, InstanceAttribute, Item
 from framefuse.tracer import constants
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import PYTHON
 from framefuse.tracer.dialects.python import select
-from framefuse.tracer.models import cells, classes, items, iteration, numeric, operators, polyfills
+from framefuse.tracer.models import (
+    cells,
+    classes,
+    items,
+    iteration,
+    numeric,
+    open_lists,
+    operators,
+    polyfills,
+)
 from framefuse.tracer.models.calls import call, call_special, pure
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, models, models_each
@@ -167,9 +178,17 @@ def _extreme(cx: Context, builtin: Any, /, *args: Variable, **options: Variable)
     iterable = cx.resolve(args[0]) if len(args) == 1 else Tuple(args)
     if not options and items.known_items(cx, iterable) == ():
         raise LeaveToRaise
-    if not iteration.can_iterate(cx, iterable):
+    if _is_for_the_library(cx, iterable):
         return numeric.library_call(cx, builtin, args, options)
     return inline_ours(cx, polyfills.extreme, builtin, iterable, **options)
+
+
+def _is_for_the_library(cx: Context, iterable: Variable) -> bool:
+    """Plain data of unknown type goes through a builtin in one call, not item by item."""
+    iterable = cx.resolve(iterable)
+    if open_lists.is_open(cx, iterable):
+        return open_lists.item_type(cx, iterable) == INERT  # type: ignore[arg-type]
+    return not iteration.can_iterate(cx, iterable)
 
 
 def _scalar_type(variable: Variable) -> ScalarType | None:
@@ -195,7 +214,7 @@ def _extreme_of_two(cx: Context, builtin: Any, a: Variable, b: Variable) -> Outc
 
 @models_each(*_REDUCTIONS)
 def _reduce(cx: Context, builtin: Any, iterable: Variable, /, *args: Any, **kwargs: Any) -> Outcome:
-    if not iteration.can_iterate(cx, iterable):
+    if _is_for_the_library(cx, iterable):
         return numeric.library_call(cx, builtin, (iterable, *args), kwargs)
     known = items.known_items(cx, iterable)
     if known is not None and builtin not in (any, all):
@@ -208,7 +227,7 @@ def _reduce(cx: Context, builtin: Any, iterable: Variable, /, *args: Any, **kwar
 @models(math.fsum)
 def _exact_sum(cx: Context, iterable: Variable) -> Outcome:
     if items.known_items(cx, iterable) is None and not numeric.is_numeric(cx.resolve(iterable)):
-        if not items.is_open(cx, cx.resolve(iterable)):
+        if not open_lists.is_open(cx, cx.resolve(iterable)):
             return collect_first(cx, math.fsum, [iterable], 0)
     return numeric.library_call(cx, math.fsum, [iterable], {}, ScalarType(float))
 
@@ -217,6 +236,11 @@ def _exact_sum(cx: Context, iterable: Variable) -> Outcome:
 def _fold_left(cx: Context, function: Variable, iterable: Variable, *initial: Variable) -> Outcome:
     iteration.require_iterable(cx, iterable)
     return inline_ours(cx, polyfills.reduce, function, iterable, *initial)
+
+
+@models(np.ndarray.__copy__)
+def _copy_array(cx: Context, array: Variable) -> Outcome:
+    return call(cx, Const(np.copy), [array])
 
 
 # Text

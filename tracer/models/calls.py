@@ -93,6 +93,8 @@ def _call_constant(
     if receiver is not None and _is_method_of(cx, target, receiver):
         if numeric.is_python_number(receiver) and isinstance(receiver, Data):
             return numeric.call(cx, PYTHON, target, args, kwargs)
+        if numeric.is_number_in_an_enum(receiver) and isinstance(target, _DESCRIPTORS):
+            return cx.fold(target, *args)
         if numeric.is_numeric(receiver):
             return numeric.call(cx, NUMPY, target, args, kwargs)
         if issubclass(cx.class_of(receiver), _IMMUTABLE) and not isinstance(receiver, Object):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Sequence
 
 from framefuse.runtime import _dispatch
@@ -57,8 +58,10 @@ def namespace(cx: Context, instance: Object) -> Object | None:
             found = cx.inputs.namespace(Attribute(instance.source, "__dict__"), example)
             instance.read[Field.NAMESPACE] = found
         return instance.read[Field.NAMESPACE]
-    found = cx.path.field(instance, Field.NAMESPACE)  # type: ignore[assignment]
-    return found if isinstance(found, Object) else None
+    if instance.cls is types.FunctionType and not cx.is_real(instance):
+        if cx.path.field(instance, Field.NAMESPACE) is None:
+            add_namespace(cx, instance)  # few functions ever need theirs
+    return cx.path.field(instance, Field.NAMESPACE)  # type: ignore[return-value]
 
 
 def add_namespace(cx: Context, instance: Object) -> None:

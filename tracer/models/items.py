@@ -40,14 +40,6 @@ def stored_items(cx: Context, sequence: Object) -> Tuple | Suffix:
     return found or Suffix((), Prefix.SOURCE)
 
 
-def is_open(cx: Context, variable: Variable) -> bool:
-    """Whether it is a list that has grown by a number of items known only at run time."""
-    if not isinstance(variable, Object):
-        return False
-    stored = cx.path.field(variable, Field.ITEMS)
-    return isinstance(stored, Suffix) and stored.form is not Prefix.SOURCE
-
-
 def sequence_items(cx: Context, sequence: Variable) -> tuple[Variable, ...]:
     """Of a tuple, a list or a deque."""
     sequence = cx.resolve(sequence)
@@ -62,6 +54,7 @@ def sequence_items(cx: Context, sequence: Variable) -> tuple[Variable, ...]:
         raise GraphBreak(
             "the items of a list that grew in a compiled loop are read one by one",
             "collect them in an array",
+            needs_constant=True,
         )
     assert sequence.source is not None
     length = container_base(sequence.cls).__len__(sequence.example)  # type: ignore[union-attr]
@@ -129,7 +122,13 @@ def known_items(cx: Context, iterable: Variable) -> Sequence[Variable] | None:
         return view_items(cx, View((iterable,), "keys"))
     if iterable.cls is set:
         return [*map(cx.wrap, _ordered_members(cx, iterable))]
-    return None if is_open(cx, iterable) else sequence_items(cx, iterable)
+    stored = stored_items(cx, iterable)
+    is_long = stored.form is Prefix.SOURCE and len(iterable.example) > LONGEST_CONTAINER
+    return (
+        None
+        if is_long or stored.form not in (None, Prefix.SOURCE)
+        else sequence_items(cx, iterable)
+    )
 
 
 def is_inert(variable: Variable) -> bool:

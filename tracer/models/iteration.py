@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import operator
 import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from framefuse.graph import sizes
-from framefuse.graph.types import INT
+from framefuse.graph.types import INERT, INT
 from framefuse.runtime.sources import MISSING, Applied, Fixed
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.code.program import program_of
@@ -18,7 +21,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import PYTHON
 from framefuse.tracer.dialects.python import range_length
 from framefuse.tracer.inputs import LONGEST_CONTAINER
-from framefuse.tracer.models import classes, generators, items, lazy, numeric, polyfills
+from framefuse.tracer.models import classes, generators, items, lazy, numeric, open_lists, polyfills
 from framefuse.tracer.models.calls import call_special
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
@@ -26,9 +29,11 @@ from framefuse.tracer.recipes import container_base
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     FALSE,
+    Choice,
     Const,
     Data,
     Field,
+    Grid,
     Object,
     Range,
     Tuple,
@@ -85,6 +90,11 @@ def length_of(cx: Context, sequence: Variable) -> Variable:
         return numeric.call(cx, PYTHON, range_length, sequence.parts, {})
     if isinstance(sequence, Data):
         return numeric.apply(cx, len, sequence)
+    if isinstance(sequence, Grid):
+        lengths = [length_of(cx, axis) for axis in sequence.parts]
+        return functools.reduce(functools.partial(cx.count, operator.mul), lengths, ONE)
+    if open_lists.is_open(cx, sequence):
+        return open_lists.length(cx, sequence)  # type: ignore[arg-type]
     return Const(len(_listed(cx, sequence)))
 
 
@@ -105,6 +115,15 @@ def _item_at(cx: Context, sequence: Variable, index: Variable) -> Variable:
         return cx.count(operator.add, start, cx.count(operator.mul, index, step))
     if isinstance(sequence, Data):
         return numeric.apply(cx, operator.getitem, sequence, index)
+    if isinstance(sequence, Grid):
+        point: list[Variable] = []
+        for axis in reversed(sequence.parts):
+            length = length_of(cx, axis)
+            point.insert(0, _item_at(cx, axis, cx.count(operator.mod, index, length)))
+            index = cx.count(operator.floordiv, index, length)
+        return Tuple(tuple(point))
+    if open_lists.is_open(cx, sequence):
+        return open_lists.get(cx, sequence, index)  # type: ignore[arg-type]
     return _listed(cx, sequence)[cx.constant(index)]
 
 
@@ -146,7 +165,20 @@ def is_countable(cx: Context, iterator: Variable) -> bool:
     if inner := _inner(cx, iterator):
         distinct = len(set(inner)) == len(inner)
         return distinct and all(is_countable(cx, each) for each in inner)
-    return isinstance(cx.field(iterator, Field.SEQUENCE), Range | Data)
+    return isinstance(cx.path.field(iterator, Field.SEQUENCE), Range | Grid | Data)
+
+
+def is_over_objects(cx: Context, iterator: Variable) -> bool:
+    """Whether it is a cursor over a container of known items, so that a loop must be unrolled."""
+    if not is_cursor(cx, iterator):
+        return False
+    assert isinstance(iterator, Object)
+    if inner := _inner(cx, iterator):
+        return any(is_over_objects(cx, each) for each in inner)
+    sequence: Any = cx.path.field(iterator, Field.SEQUENCE)
+    return not isinstance(sequence, Range | Grid | Data | Choice) and not open_lists.is_open(
+        cx, sequence
+    )
 
 
 def remaining(cx: Context, iterator: Object) -> Variable:
@@ -157,6 +189,8 @@ def remaining(cx: Context, iterator: Object) -> Variable:
         length = cx.field(iterator, Field.LENGTH)
         if isinstance(sequence, View | Object) or length is None:
             now = length_of(cx, sequence)
+            if isinstance(now, Data) and cx.field(iterator, Field.LAST) is None:
+                return cx.count(operator.sub, now, position)
             if length is not None and cx.constant(length) != cx.constant(now):
                 raise GraphBreak("a container changes size while it is iterated over")
             if (last := cx.field(iterator, Field.LAST)) is not None:
@@ -255,7 +289,7 @@ def _next(cx: Context, iterator: Variable, *default: Variable) -> Outcome:
             item = peek(cx, iterator, ZERO)
             skip(cx, iterator, ONE)
             return item
-        if iterator.cls is _PEEKABLE[0] and default:  # it stays exhausted if the list grows
+        if iterator.cls is _PEEKABLE[0]:  # it stays exhausted if the list grows
             cx.path.set_field(iterator, Field.SEQUENCE, items.new_list(cx, ()))
     elif iterator.cls is types.GeneratorType:
         return generators.resume(cx, iterator, default=default[0] if default else None)
@@ -303,7 +337,7 @@ def can_iterate(cx: Context, iterable: Variable) -> bool:
     if iterable.cls is types.GeneratorType:
         return iterable.source is None
     if container_base(iterable.cls) is not None:
-        return not items.is_open(cx, iterable)
+        return True
     method = classes.special(cx, iterable, "__iter__")
     return is_absent(method) or not isinstance(method, Const) or iterable.cls in _PEEKABLE
 
@@ -355,6 +389,9 @@ def _zip(cx: Context, *iterables: Variable, strict: Variable = FALSE) -> Outcome
 
 @models_each(*_COMBINATORIC)
 def _combine(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) -> Outcome:
+    if builtin is itertools.product and not kwargs and args:
+        if all(isinstance(cx.resolve(axis), Range) for axis in args):
+            return _over_grid(cx, builtin, [*map(cx.resolve, args)])
     pooled = len(args) if builtin is itertools.product else 1
     pools = [all_items(cx, iterable) for iterable in args[:pooled]]
     if None in pools:
@@ -368,6 +405,29 @@ def _combine(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) 
     if len(first) > LONGEST_CONTAINER:
         raise GraphBreak(f"{builtin.__name__} gives too many items to unroll", "use nested loops")
     return inline_ours(cx, lazy.from_rows, Tuple(tuple(map(Tuple, first))))
+
+
+def _over_grid(cx: Context, cls: type, axes: Sequence[Variable]) -> Object:
+    grid = Grid(tuple(axes))
+    fields: dict[Any, Variable] = {Field.SEQUENCE: grid, Field.LENGTH: length_of(cx, grid)}
+    return cx.new(cls, {**fields, Field.POSITION: ZERO})
+
+
+@models(np.ndindex)
+def _indices(cx: Context, *shape: Variable) -> Variable:
+    if len(shape) == 1 and isinstance(cx.resolve(shape[0]), Tuple):
+        shape = items.sequence_items(cx, shape[0])
+    lengths = [as_index(cx, length) for length in shape]
+    if any(cx.decide(compare(cx, operator.lt, length, ZERO), nested=True) for length in lengths):
+        raise LeaveToRaise
+    return _over_grid(cx, np.ndindex, [Range((ZERO, length, ONE)) for length in lengths])
+
+
+@models(np.ndenumerate)
+def _indices_and_elements(cx: Context, array: Variable) -> Outcome:
+    if not numeric.is_array(cx.resolve(array)):
+        raise GraphBreak("np.ndenumerate is given something other than an array")
+    return inline_ours(cx, lazy.with_indices, array)
 
 
 def all_items(cx: Context, iterable: Variable) -> Sequence[Variable] | None:
@@ -388,6 +448,10 @@ def _unpack(cx: Context, iterable: Variable, before: Variable, after: Variable) 
         if not cx.decide(compare(cx, operator.eq, length_of(cx, iterable), before)):
             raise LeaveToRaise
         return Tuple(tuple(_item_at(cx, iterable, Const(k)) for k in range(head)))
+    if tail is None and (numeric.is_opaque(iterable) or open_lists.is_open(cx, iterable)):
+        return numeric.library_call(
+            cx, intrinsics.unpack, (iterable, before, after), {}, (INERT,) * head
+        )
     found = all_items(cx, iterable)
     if found is None:
         require_iterable(cx, iterable)

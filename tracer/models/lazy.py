@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from framefuse.tracer.code.intrinsics import NOTHING
 
 Items = Iterator[Any]
@@ -195,3 +197,8 @@ def start(generator: Any, iterables: slice, /, *args: Any, **kwargs: Any) -> Ite
 def from_rows(rows: tuple[Any, ...]) -> Items:
     for row in rows:  # noqa: UP028
         yield row
+
+
+def with_indices(array: Any) -> Items:
+    for index in np.ndindex(array.shape):
+        yield index, array[index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -13,18 +14,17 @@ from framefuse.graph import sizes
 from framefuse.graph.builder import NoRule, WouldRaise
 from framefuse.graph.ir import Value, leaves, map_leaves
 from framefuse.graph.printer import callable_name
-from framefuse.graph.types import BOOL, INERT, INT, ArrayType, ObjectType, ScalarType, Type
+from framefuse.graph.types import BOOL, INERT, INT, ArrayType, ObjectType, ScalarType
 from framefuse.runtime.guards import FloatErrorsRaise, float_errors_raise
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY, PYTHON
 from framefuse.tracer.dialects.protocol import Dialect
-from framefuse.tracer.models import items
+from framefuse.tracer.models import items, open_lists
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     Const,
     Data,
     Object,
-    Prefix,
     Range,
     Slice,
     Tuple,
@@ -39,6 +39,7 @@ _COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
     operator.gt: lambda a, b: sizes.less(b, a),
     operator.ge: lambda a, b: sizes.at_most(b, a),
 }
+_STACKERS = (np.array, np.asarray, np.stack)
 _ON_INTEGERS = (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
 
 
@@ -53,6 +54,10 @@ def is_python_number(variable: Variable) -> bool:
     if isinstance(variable, Data):
         return isinstance(variable.value.type, ScalarType) and variable.value.type.is_python
     return isinstance(variable, Const) and type(variable.value) in (bool, int, float, complex)
+
+
+def is_number_in_an_enum(variable: Variable) -> bool:
+    return isinstance(variable, Object) and issubclass(variable.cls, enum.IntEnum | enum.IntFlag)
 
 
 def is_array(variable: Variable) -> bool:
@@ -79,9 +84,11 @@ def operand(cx: Context, variable: Variable) -> Any:
         return slice(*(operand(cx, part) for part in variable.parts))
     if isinstance(variable, Range):
         return cx.constant(variable)
+    if is_number_in_an_enum(variable):
+        return cx.constant(variable)
     if isinstance(variable, Object) and variable.cls is list:
-        stored = items.stored_items(cx, variable)
-        if stored.form is Prefix.INERT and all(map(items.is_inert, stored.parts)):
+        if open_lists.is_open(cx, variable):
+            open_lists.item_type(cx, variable)
             handle, kind = cx.make_real([variable]), ObjectType(list, inert=True)
             return cx.builder.library_call(as_data, handle, {}, kind, effect=True, can_fail=False)
         return [operand(cx, item) for item in items.sequence_items(cx, variable)]
@@ -143,6 +150,9 @@ def call(
     args: Sequence[Variable],
     kwargs: Mapping[str, Variable],
 ) -> Variable:
+    if target in _STACKERS and len(args) == 1 and not kwargs:
+        if (stacked := _stack_open_list(cx, target, cx.resolve(args[0]))) is not None:
+            return stacked
     operands = [operand(cx, arg) for arg in args], {k: operand(cx, v) for k, v in kwargs.items()}
     if dialect is NUMPY:
         cx.builder.float_errors_raise = floats_are_strict(cx)
@@ -164,6 +174,16 @@ def call(
         raise LeaveToRaise from None
 
 
+def _stack_open_list(cx: Context, target: Any, listed: Any) -> Variable | None:
+    """An empty list gives another dtype and rank, so that case goes its own way."""
+    if not open_lists.is_open(cx, listed) or open_lists.item_type(cx, listed) == INERT:
+        return None
+    is_filled = apply(cx, operator.gt, open_lists.length(cx, listed), Const(0))
+    if not cx.decide(is_filled, nested=False):
+        raise LeaveToRaise
+    return open_lists.stacked(cx, target, listed)
+
+
 def _is_settled(cx: Context, leaf: Any) -> bool:
     """An int or a bool that can be made a constant, for a rule that needs one."""
     return isinstance(leaf, Value) and leaf.type in (INT, BOOL) and cx.can_specialise(leaf)
@@ -181,7 +201,7 @@ def library_call(
     target: Callable[..., Any],
     args: Sequence[Variable],
     kwargs: Mapping[str, Variable],
-    returns: Type | None = INERT,
+    returns: Any = INERT,
     *,
     mutates: bool = False,
 ) -> Variable:
@@ -199,7 +219,7 @@ def library_call(
         named,
         returns,
         writes=shared if mutates else (),
-        aliases=shared if returns == INERT else (),
+        aliases=shared if INERT in leaves(returns) else (),
         effect=mutates,
     )
     return cx.wrap(result)
@@ -212,6 +232,10 @@ def plain_operand(cx: Context, variable: Variable) -> Any:
         raise GraphBreak(f"a {cx.class_of(variable).__name__} is passed to a builtin")
     if isinstance(variable, Tuple):
         return tuple(plain_operand(cx, part) for part in variable.parts)
-    if isinstance(variable, Object) and variable.cls is list and not items.is_open(cx, variable):
+    if (
+        isinstance(variable, Object)
+        and variable.cls is list
+        and not open_lists.is_open(cx, variable)
+    ):
         return [plain_operand(cx, item) for item in items.sequence_items(cx, variable)]
     return operand(cx, variable)

@@ -72,7 +72,11 @@ def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
                 return numeric.apply(cx, function, a, b)
         elif function is operator.iadd and isinstance(a, Object) and a.cls is list:
             pass  # the list extends itself
-        elif not isinstance(other, Object) or other.cls is list:
+        elif (
+            not isinstance(other, Object)
+            or other.cls is list
+            or numeric.is_number_in_an_enum(other)
+        ):
             if _is_builtin_sequence(cx, other) and not numeric.is_array(arrayed):
                 return numeric.library_call(cx, function, (a, b), {}, mutates=True)
             return numeric.apply(cx, function, a, b)

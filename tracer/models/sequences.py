@@ -7,12 +7,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from framefuse.graph.sizes import Symbol
-from framefuse.graph.types import INT
+from framefuse.graph import sizes
+from framefuse.graph.types import INT, ScalarType
 from framefuse.runtime.sources import Attribute
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import items, iteration, numeric, polyfills, tables
+from framefuse.tracer.models import items, iteration, numeric, open_lists, polyfills, tables
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.operators import identical
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
@@ -26,7 +26,6 @@ from framefuse.tracer.variables import (
     Data,
     Field,
     Object,
-    Prefix,
     Slice,
     Suffix,
     Tuple,
@@ -34,6 +33,7 @@ from framefuse.tracer.variables import (
 )
 
 deque = collections.deque
+_MOST_ALTERNATIVES = 8  # an index from the data into this many items is a branch for each
 _ALL, _MUTABLE = (tuple, list, deque), (list, deque)
 # How each argument of a method is passed: k a constant, v a variable, s a sequence of variables.
 _CHANGING = {
@@ -84,7 +84,7 @@ def _convert(cx: Context, cls: type, iterable: Variable = Tuple(())) -> Outcome:
     iterable = cx.resolve(iterable)
     if cls is tuple and isinstance(iterable, Tuple) and iterable.form is None:
         return iterable
-    if items.is_open(cx, iterable) or numeric.is_opaque(iterable):
+    if open_lists.is_open(cx, iterable) or numeric.is_opaque(iterable):
         return numeric.library_call(cx, cls, [iterable], {})
     found = iteration.all_items(cx, iterable)
     if found is None:
@@ -123,11 +123,10 @@ def maximum_length(cx: Context, target: Object) -> int | None:
 
 @models(*methods(_ALL, "__len__"))
 def _length(cx: Context, sequence: Variable) -> Variable:
-    if not items.is_open(cx, cx.resolve(sequence)):
-        return Const(len(items.sequence_items(cx, sequence)))
-    length = cx.effect(len, sequence, returns=INT, can_fail=False)
-    length.value.size = Symbol(lower=0)  # type: ignore[attr-defined]
-    return length
+    sequence = cx.resolve(sequence)
+    if open_lists.is_open(cx, sequence):
+        return open_lists.length(cx, sequence)  # type: ignore[arg-type]
+    return Const(len(items.sequence_items(cx, sequence)))
 
 
 @models(*methods(_ALL, "__getitem__"))
@@ -137,8 +136,10 @@ def _get_item(cx: Context, sequence: Variable, key: Variable) -> Outcome:
     if isinstance(stored, Suffix) and isinstance(key, Const) and type(key.value) is int:
         if -len(stored.parts) <= key.value < 0:
             return stored.parts[key.value]
-    if stored is not None and stored.form is Prefix.INERT:
-        return numeric.library_call(cx, operator.getitem, (sequence, key), {})
+    if open_lists.is_open(cx, sequence):
+        return open_lists.get(cx, sequence, key)  # type: ignore[arg-type]
+    if _comes_from_data(cx, key):
+        return _get_by_data(cx, sequence, key)
     index, found = _subscript(cx, key), items.sequence_items(cx, sequence)
     base: Any = container_base(cx.class_of(sequence)) or tuple
     try:
@@ -148,6 +149,30 @@ def _get_item(cx: Context, sequence: Variable, key: Variable) -> Outcome:
     if type(index) is not slice:
         return picked
     return Tuple(picked) if base is tuple else items.new_list(cx, picked)
+
+
+def _comes_from_data(cx: Context, key: Variable) -> bool:
+    """Whether an index would stay unknown even if the short loops around it were unrolled."""
+    if not isinstance(key, Data) or cx.can_specialise(key.value):
+        return False
+    return key.value.type != INT or not cx.depends_on_short_loops_only(key.value)
+
+
+def _get_by_data(cx: Context, sequence: Variable, key: Variable) -> Variable:
+    found, cls = items.sequence_items(cx, sequence), cx.class_of(sequence)
+    index = iteration.as_index(cx, key)
+    assert isinstance(index, Data)
+    if cls in (list, tuple) and (item := open_lists.look_up(cx, found, cls, index)) is not None:
+        return item
+    if len(found) > _MOST_ALTERNATIVES:
+        if cls is list:
+            return open_lists.get(cx, sequence, index)  # type: ignore[arg-type]
+        raise GraphBreak("a long tuple of objects is indexed by a value from the data")
+    positions = range(0 if sizes.nonnegative(index.value.size) else -len(found), len(found) + 1)
+    position = cx.which(index.value, positions)
+    if position == len(found):
+        raise LeaveToRaise
+    return found[position]
 
 
 def _subscript(cx: Context, key: Variable) -> Any:
@@ -171,6 +196,10 @@ def _change(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
         cx.path.set_field(target, Field.ITEMS, stored.with_parts((*stored.parts, *args)))
         return NONE
     kinds = _CHANGING[method.__name__]
+    if target.cls is list and "s" not in kinds and method is not list.append:
+        is_by_data = kinds[:1] == "k" and any(_comes_from_data(cx, cx.resolve(a)) for a in args[:1])
+        if is_by_data or open_lists.is_open(cx, target):
+            return open_lists.change(cx, method, target, args)
     if kinds == "kv" and args and isinstance(cx.resolve(args[0]), Slice):
         kinds = "ks"
     if len(args) > len(kinds):
@@ -290,6 +319,8 @@ def _sort_in_place(cx: Context, target: Variable, **options: Variable) -> Outcom
 
 @models(sorted)
 def _sorted(cx: Context, iterable: Variable, **options: Variable) -> Outcome:
+    if open_lists.is_open(cx, cx.resolve(iterable)) or numeric.is_opaque(cx.resolve(iterable)):
+        return numeric.library_call(cx, sorted, [iterable], options)
     iteration.require_iterable(cx, iterable)
     return inline_ours(cx, polyfills.sort, iterable, **options)
 
@@ -297,6 +328,12 @@ def _sorted(cx: Context, iterable: Variable, **options: Variable) -> Outcome:
 @models(polyfills.arranged)
 def _arranged(cx: Context, unsorted: Variable, keys: Variable, reverse: Variable) -> Variable:
     found = items.sequence_items(cx, unsorted)
+    kind = open_lists.common_type(cx, [Tuple(found)])
+    if cx.resolve(keys) is cx.resolve(unsorted) and isinstance(kind, ScalarType):
+        if not cx.is_static(Tuple(found)):
+            options = {"reverse": cx.constant(reverse)}
+            numbers = numeric.operand(cx, Tuple(found))
+            return cx.wrap(cx.builder.library_call(sorted, [numbers], options, [kind] * len(found)))
     ranks = [cx.constant(key) for key in items.sequence_items(cx, keys)]
     if not all(map(cx.is_static, map(cx.wrap, ranks))):
         raise GraphBreak("objects are sorted by their own comparisons")

@@ -219,9 +219,10 @@ def describe_break(cause: Break) -> str:
         lines.append(f"{location}: graph break")
         if source := linecache.getline(location.filename, location.line).strip():
             lines.append(f"    {source}")
-        callers = 0
-        while (location := location.caller) is not None and (callers := callers + 1) <= 6:
-            lines.append(f"  called from {location}")
+        caller = location.caller
+        while caller is not None and len(lines) < 8:
+            lines.append(f"  called from {caller}")
+            caller = caller.caller
     lines.append(f"The interpreter runs this, because {cause.why}.")
     if cause.remedy:
         lines.append(f"To compile it: {cause.remedy}.")

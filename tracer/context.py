@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -117,9 +118,8 @@ class Context:
     def which(self, value: Value, candidates: Sequence[int]) -> int:
         """The candidate that an int equals on this path; the last stands for all other values."""
         for candidate in candidates[:-1]:
-            if self.fork(
-                lambda c=candidate: PYTHON.call(self.builder, operator.eq, (value, c), {})
-            ):  # type: ignore[misc]
+            test = functools.partial(PYTHON.call, self.builder, operator.eq, (value, candidate), {})
+            if self.fork(test):
                 return candidate
         return candidates[-1]
 

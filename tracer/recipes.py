@@ -245,7 +245,8 @@ def native_base(cls: type) -> Any:
     return next(base for base in cls.__mro__ if base.__flags__ & (1 << 8))
 
 
-def container_base(cls: type) -> type | None:
+def container_base(cls: type) -> Any:
+    """The builtin container that a class derives from, or None."""
     return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
 
 

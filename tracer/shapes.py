@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
@@ -68,7 +68,7 @@ class Shapes:
         found = Symbol()
         self._guard(sizes.equal(found, size), {found: source})
 
-    def shape(self, array: Source, lengths: Sequence[int], marked: Sequence[int]) -> list[Size]:
+    def shape(self, array: Source, lengths: Sequence[int], marked: Collection[int]) -> list[Size]:
         """Lengths of 0 and 1 stay constant, since they change what operations mean.
 
         Symbolic lengths that are equal now share a symbol, so that their loops can fuse.

@@ -63,7 +63,7 @@ _GENERIC = (
     enumerate,
     zip,
     reversed,
-    *(type(iter(empty)) for empty in ([], (), range(0), {}, {}.values(), {}.items())),
+    *map(type, map(iter, ([], (), range(0), {}, {}.values(), {}.items()))),
     np.ndarray,
 )
 _PARTS = {

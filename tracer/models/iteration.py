@@ -43,7 +43,7 @@ from framefuse.tracer.variables import (
 )
 
 ZERO, ONE = Const(0), Const(1)
-_PEEKABLE = (type(iter([])), type(iter(())))
+_PEEKABLE: tuple[type, ...] = (type(iter([])), type(iter(())))
 _ITERATOR_OF_ARRAY = type(iter(type("Sequence", (), {"__getitem__": None})()))
 _COMBINATORIC = (
     itertools.combinations,
@@ -92,7 +92,7 @@ def length_of(cx: Context, sequence: Variable) -> Variable:
         return numeric.apply(cx, len, sequence)
     if isinstance(sequence, Grid):
         lengths = [length_of(cx, axis) for axis in sequence.parts]
-        return functools.reduce(functools.partial(cx.count, operator.mul), lengths, ONE)
+        return functools.reduce(functools.partial(cx.count, operator.mul), [ONE, *lengths])
     if open_lists.is_open(cx, sequence):
         return open_lists.length(cx, sequence)  # type: ignore[arg-type]
     return Const(len(_listed(cx, sequence)))

@@ -25,7 +25,7 @@ def _enumerate(iterator: Items, start: int = 0) -> Items:
 
 def _zip(*iterators: Items, strict: bool = False) -> Items:
     while iterators:
-        row = []
+        row: list[Any] = []
         for iterator in iterators:
             item = next(iterator, NOTHING)
             if item is NOTHING:

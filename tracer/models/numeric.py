@@ -39,6 +39,7 @@ _COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
     operator.gt: lambda a, b: sizes.less(b, a),
     operator.ge: lambda a, b: sizes.at_most(b, a),
 }
+_INDIFFERENT_TO_INT_CLASS = (operator.getitem, operator.setitem, *_COMPARISONS)
 _STACKERS = (np.array, np.asarray, np.stack)
 _ON_INTEGERS = (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
 
@@ -85,7 +86,7 @@ def operand(cx: Context, variable: Variable) -> Any:
     if isinstance(variable, Range):
         return cx.constant(variable)
     if is_number_in_an_enum(variable):
-        return cx.constant(variable)
+        return int(cx.constant(variable))
     if isinstance(variable, Object) and variable.cls is list:
         if open_lists.is_open(cx, variable):
             open_lists.item_type(cx, variable)
@@ -150,6 +151,9 @@ def call(
     args: Sequence[Variable],
     kwargs: Mapping[str, Variable],
 ) -> Variable:
+    if dialect is NUMPY and target not in _INDIFFERENT_TO_INT_CLASS:
+        if any(is_number_in_an_enum(cx.resolve(arg)) for arg in (*args, *kwargs.values())):
+            raise GraphBreak("an IntEnum takes part in NumPy's promotion", "use its .value")
     if target in _STACKERS and len(args) == 1 and not kwargs:
         if (stacked := _stack_open_list(cx, target, cx.resolve(args[0]))) is not None:
             return stacked

@@ -31,6 +31,7 @@ from framefuse.tracer.models import items
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import (
     NONE,
+    Compound,
     Const,
     Data,
     Field,
@@ -58,9 +59,9 @@ def _type_of(cx: Context, item: Variable) -> Type | Prefix:
     return INERT if items.is_inert(item) else Prefix.UNKNOWN
 
 
-def common_type(cx: Context, contents: Iterable[Tuple | Suffix]) -> Type | Prefix:
+def common_type(cx: Context, contents: Iterable[Compound]) -> Type | Prefix:
     """What can be said of every item of these lists."""
-    kinds = set()
+    kinds: set[Type | Prefix] = set()
     for stored in contents:
         kinds.update(_type_of(cx, part) for part in stored.parts)
         if stored.form is not None:

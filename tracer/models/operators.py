@@ -13,7 +13,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.models import classes, numeric, polyfills
 from framefuse.tracer.models.calls import call_special, is_method, pure
 from framefuse.tracer.models.frames import inline_ours
-from framefuse.tracer.models.registry import Outcome, models, models_each
+from framefuse.tracer.models.registry import Outcome, methods, models, models_each
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     FALSE,
@@ -134,7 +134,7 @@ def _object_differs(cx: Context, a: Variable, b: Variable) -> Outcome:
     return inline_ours(cx, polyfills.not_equal, a, b)
 
 
-@models(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+@models(*methods(object, "__lt__ __le__ __gt__ __ge__"))
 def _object_is_unordered(cx: Context, a: Variable, b: Variable) -> Variable:
     return Const(NotImplemented)
 

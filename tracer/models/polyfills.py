@@ -53,7 +53,7 @@ def unsupported_operands(function: Any, class_names: tuple[str, str]) -> Any:
 
 
 def not_equal(a: Any, b: Any) -> Any:
-    result = type(a).__eq__(a, b)
+    result = getattr(type(a), "__eq__")(a, b)  # noqa: B009
     return result if result is NotImplemented else not result
 
 

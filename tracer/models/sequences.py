@@ -204,7 +204,8 @@ def _change(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
         kinds = "ks"
     if len(args) > len(kinds):
         raise LeaveToRaise
-    concrete, passed = [], []
+    concrete: list[Any] = []
+    passed: list[Variable] = []
     for position, (kind, argument) in enumerate(zip(kinds, args, strict=False)):
         if kind == "s":
             if (found := iteration.all_items(cx, argument)) is None:

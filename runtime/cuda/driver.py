@@ -17,7 +17,7 @@ from framefuse.runtime import _cuda
 from framefuse.runtime.errors import FramefuseError, ToolchainError
 
 OLDEST_CAPABILITY = 80  # that Triton supports
-_OLDEST_DRIVER = 12
+_OLDEST_TOOLKIT = "12.0"
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_OPT_IN = 16, 75, 76, 97  # device attributes
 _MAX_DYNAMIC_SHARED = 8  # a function attribute
@@ -33,51 +33,49 @@ def _open_library() -> Any:
     return ctypes.CDLL("libcuda.so.1")
 
 
-@functools.cache
-def _library() -> Any:
-    try:
-        library = _open_library()
-    except OSError:
-        raise ToolchainError(
-            f"No NVIDIA driver was found (libcuda.so.1): install one, or {_WITHOUT_GPU}."
-        ) from None
-    if result := library.cuInit(0):
-        cause = "sees no GPU" if result == _NO_DEVICE else f"did not start (CUDA error {result})"
-        raise ToolchainError(
-            f"The NVIDIA driver {cause}: check nvidia-smi and CUDA_VISIBLE_DEVICES, "
-            f"or {_WITHOUT_GPU}."
-        )
-    _require_driver(library, _OLDEST_DRIVER, f"{_OLDEST_DRIVER}.0")
-    _cuda.bind(lambda name: ctypes.cast(getattr(library, name, 0), c_void_p).value or 0, CudaError)
-    return library
-
-
-def _require_driver(library: Any, major: int, needed: str) -> None:
-    """A driver runs the kernel images of every toolkit with its own major version or an older."""
-    version = c_int()
-    library.cuDriverGetVersion(byref(version))
-    if version.value // 1000 < major:
-        raise ToolchainError(
-            f"The NVIDIA driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10} "
-            f"but Triton's kernels need CUDA {needed}: update the driver, or install a Triton "
-            "built for an older CUDA."
+class _Driver:
+    def __init__(self) -> None:
+        try:
+            self._library = library = _open_library()
+        except OSError:
+            raise ToolchainError(
+                f"No NVIDIA driver was found (libcuda.so.1): install one, or {_WITHOUT_GPU}."
+            ) from None
+        if result := library.cuInit(0):
+            cause = "sees no GPU" if result == _NO_DEVICE else f"did not start (error {result})"
+            raise ToolchainError(
+                f"The NVIDIA driver {cause}: check nvidia-smi and CUDA_VISIBLE_DEVICES, "
+                f"or {_WITHOUT_GPU}."
+            )
+        self.require(_OLDEST_TOOLKIT)
+        _cuda.bind(
+            lambda name: ctypes.cast(getattr(library, name, 0), c_void_p).value or 0, CudaError
         )
 
+    def require(self, toolkit: str) -> None:
+        """A driver runs the kernel images of any toolkit of its own major version, or an older."""
+        major, rest = divmod(self.ask(c_int, "cuDriverGetVersion"), 1000)
+        if major < int(toolkit.partition(".")[0]):
+            raise ToolchainError(
+                f"The NVIDIA driver supports CUDA {major}.{rest // 10} but Triton's kernels need "
+                f"CUDA {toolkit}: update the driver, or install a Triton built for an older CUDA."
+            )
 
-def _call(name: str, *arguments: Any) -> None:
-    library = _library()
-    if result := getattr(library, name)(*arguments):
-        text = ctypes.c_char_p()
-        library.cuGetErrorString(result, byref(text))
-        error = MemoryError if result == _OUT_OF_MEMORY else CudaError
-        raise error(f"{name}: CUDA error {result}: {(text.value or b'unknown').decode()}")
+    def call(self, name: str, *arguments: Any) -> None:
+        if result := getattr(self._library, name)(*arguments):
+            text = ctypes.c_char_p()
+            self._library.cuGetErrorString(result, byref(text))
+            error = MemoryError if result == _OUT_OF_MEMORY else CudaError
+            raise error(f"{name}: CUDA error {result}: {(text.value or b'unknown').decode()}")
+
+    def ask(self, cls: Any, name: str, *arguments: Any) -> Any:
+        """Call a function that answers through its first parameter."""
+        answer = cls()
+        self.call(name, byref(answer), *arguments)
+        return answer.value
 
 
-def _ask(cls: Any, name: str, *arguments: Any) -> Any:
-    """Call a function that answers through its first parameter."""
-    answer = cls()
-    _call(name, byref(answer), *arguments)
-    return answer.value
+_driver = functools.cache(_Driver)
 
 
 @attrs.frozen
@@ -88,25 +86,27 @@ class Device:
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
     context: int  # the primary one, which the array libraries use too
+    driver: _Driver
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        _call("cuCtxPushCurrent_v2", c_void_p(self.context))
+        self.driver.call("cuCtxPushCurrent_v2", c_void_p(self.context))
         try:
             yield
         finally:
-            _ask(c_void_p, "cuCtxPopCurrent_v2")
+            self.driver.ask(c_void_p, "cuCtxPopCurrent_v2")
 
 
 @functools.cache
 def device(index: int) -> Device:
     """That GPU, or a `ToolchainError` that says in one sentence why it cannot be used."""
-    handle = _ask(c_int, "cuDeviceGet", index)
+    driver = _driver()
+    handle = driver.ask(c_int, "cuDeviceGet", index)
     text = ctypes.create_string_buffer(256)
-    _call("cuDeviceGetName", text, len(text), handle)
+    driver.call("cuDeviceGetName", text, len(text), handle)
     name = text.value.decode(errors="replace")
     major, minor, multiprocessors, shared_bytes = (
-        _ask(c_int, "cuDeviceGetAttribute", attribute, handle)
+        driver.ask(c_int, "cuDeviceGetAttribute", attribute, handle)
         for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_OPT_IN)
     )
     if 10 * major + minor < OLDEST_CAPABILITY:
@@ -114,34 +114,36 @@ def device(index: int) -> Device:
             f"{name} has compute capability {major}.{minor} but Triton needs "
             f"{OLDEST_CAPABILITY / 10} or newer: use a newer GPU, or backend='eager' on this one."
         )
-    context = _ask(c_void_p, "cuDevicePrimaryCtxRetain", handle)
-    return Device(index, name, 10 * major + minor, multiprocessors, shared_bytes, context)
+    context = driver.ask(c_void_p, "cuDevicePrimaryCtxRetain", handle)
+    return Device(index, name, 10 * major + minor, multiprocessors, shared_bytes, context, driver)
 
 
 def current_device() -> Device:
     """The GPU that this thread has chosen, or else the first."""
-    has_context = _ask(c_void_p, "cuCtxGetCurrent")
-    return device(_ask(c_int, "cuCtxGetDevice") if has_context else 0)
+    has_context = _driver().ask(c_void_p, "cuCtxGetCurrent")
+    return device(_driver().ask(c_int, "cuCtxGetDevice") if has_context else 0)
 
 
 def _release(gpu: Device, name: str, handle: Any) -> None:
     with contextlib.suppress(CudaError), gpu.current():  # a forked child has no context
-        _call("cuCtxSynchronize")
-        _call(name, handle)
+        gpu.driver.call("cuCtxSynchronize")
+        gpu.driver.call(name, handle)
 
 
 class Module:
     """A loaded kernel image with one entry point. It is unloaded with this object."""
 
     def __init__(self, gpu: Device, image: bytes, entry: str, shared_bytes: int, toolkit: str):
-        _require_driver(_library(), int(toolkit.partition(".")[0]), toolkit)
+        gpu.driver.require(toolkit)
         with gpu.current():
-            handle = c_void_p(_ask(c_void_p, "cuModuleLoadData", image))
+            handle = c_void_p(gpu.driver.ask(c_void_p, "cuModuleLoadData", image))
             weakref.finalize(self, _release, gpu, "cuModuleUnload", handle).atexit = False
-            self.function: int = _ask(c_void_p, "cuModuleGetFunction", handle, entry.encode())
+            self.function: int = gpu.driver.ask(
+                c_void_p, "cuModuleGetFunction", handle, entry.encode()
+            )
             if shared_bytes > _DEFAULT_SHARED_BYTES:
                 function = c_void_p(self.function)
-                _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
+                gpu.driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
 
 
 class Allocation:
@@ -149,7 +151,7 @@ class Allocation:
 
     def __init__(self, gpu: Device, size: int) -> None:
         with gpu.current():
-            self.address: int = _ask(c_uint64, "cuMemAlloc_v2", c_size_t(max(size, 1)))
+            self.address: int = gpu.driver.ask(c_uint64, "cuMemAlloc_v2", c_size_t(max(size, 1)))
         weakref.finalize(self, _release, gpu, "cuMemFree_v2", c_uint64(self.address)).atexit = False
 
 

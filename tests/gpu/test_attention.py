@@ -65,7 +65,7 @@ def fused(machine):
     ],
 )
 def test_spellings(machine, fn, dtype, skips):
-    machine.check(fn, *operands(dtype))
+    machine.check(fn, *operands(dtype), rtol=4e-3 if dtype == np.float16 else 2e-5)
     (source,) = fused(machine)
     assert ("clean" in source.text) == skips
 

@@ -241,7 +241,7 @@ def simulate(**machine):
         stack.enter_context(
             mock.patch.object(devices, "compile_sources", cupy.driver.compile_sources)
         )
-        for cached in (driver._library, driver.device):
+        for cached in (driver._driver, driver.device):
             cached.cache_clear()
             stack.callback(cached.cache_clear)
         for name in ("cupy", "framefuse.runtime.cuda.cupy_arrays"):

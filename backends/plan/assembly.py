@@ -184,6 +184,10 @@ class _Assembler:
                         unfinished.append((item, output, _reduce(output, run)))
                     else:
                         self._store(output, item.partial, known, run)
+                if item.within:
+                    stores = tuple(run.pop() for _ in item.outputs)
+                    body += [*self._finish(run, known), ir.Loop(_axes(item.within), stores)]
+                    run = []
                 continue
             body += self._finish(run, known)
             loop, totals = self._loop(item, row, known)
@@ -204,10 +208,10 @@ class _Assembler:
             self._forget(array, index, known, overlap.are_disjoint)
         inside = {array: dict(elements) for array, elements in known.items()}
         body, totals = self._body(level, row + level.axes, inside)
-        axes = tuple(ir.Axis(axis, axis.extent) for axis in level.axes)
+        self._running.clear()
         ordered = any(task.ordered and not task.inner.isdisjoint(level.axes) for task in tasks)
         scratch = tuple(each.array for each in self._scratch.values() if each.level is level)
-        return ir.Loop(axes, tuple(body), ordered, scratch), totals
+        return ir.Loop(_axes(level.axes), tuple(body), ordered, scratch), totals
 
     def element(self, array: Value, index: Position, known: _Known) -> Term:
         if index in known.get(array, ()):
@@ -220,7 +224,7 @@ class _Assembler:
         return load
 
     def running(self, prefix: Prefix, value: Term, run: list[Statement]) -> Term:
-        key = id(run), prefix.combine, value
+        key = prefix.combine, value, prefix.row
         if key not in self._running:
             run.append(reduce := ir.Reduce(prefix.combine, value))
             self._running[key] = ir.Running(reduce, prefix.row)
@@ -237,10 +241,6 @@ class _Assembler:
         if not is_array(target):
             known[target] = {(): value}
             return
-        if isinstance(where, ir.Constant):
-            if not where.value:
-                return
-            where = None
         holds = value
         if where is not None and not partial:
             holds = self.terms.select(where, value, self.element(target, index, known))
@@ -284,6 +284,10 @@ class _Assembler:
                 uses_volatile = any(self._volatile[operand] for operand in term.operands)
                 self._volatile[term] = uses_volatile or self._volatile.get(term, False)
         return self._volatile[root]
+
+
+def _axes(loops: Loops) -> tuple[ir.Axis, ...]:
+    return tuple(ir.Axis(index, index.extent) for index in loops)
 
 
 def _reduce(output: Output, run: list[Statement]) -> ir.Reduce:

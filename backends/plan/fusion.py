@@ -19,6 +19,7 @@ from framefuse.backends.plan.lowering import Step
 from framefuse.backends.plan.memory import is_array
 from framefuse.backends.plan.target import Target
 from framefuse.backends.plan.tasks import Task
+from framefuse.backends.plan.terms import Prefix
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.runtime import logs
@@ -88,15 +89,26 @@ class Fusion:
     def __init__(self, steps: Sequence[Step], links: Links, target: Target) -> None:
         self._links, self._target = links, target
         self._order = {step: number for number, step in enumerate(steps)}
+        self._refusals: dict[tuple[Step, Step], str] = {}
 
     def schedule(self) -> Iterator[Node | Level]:
         """The nodes, and a level without loops for each kernel, in the order to run them."""
         groups = self._cluster(self._groups(list(self._order), ()), self._add_epilogue)
+        if logs.enabled("fusion"):
+            self._explain(groups)
         for group in groups:
             if group.nests:
                 yield Level((), (*self._items(group, ()), *group.epilogue))
             else:
                 yield from (step for step in group.steps if isinstance(step, Node))
+
+    def _explain(self, groups: list[_Group]) -> None:
+        """The last reason that kept each pair of kernels apart."""
+        owner = {step: group for group in groups for step in group.steps}
+        latest = {(owner[a], owner[b]): (a, b, why) for (a, b), why in self._refusals.items()}
+        for (first, second), (a, b, why) in latest.items():
+            if first is not second:
+                logs.log("fusion", "%s: not fused with %s, as %s", b.location, a.location, why)
 
     def _groups(self, steps: list[Step], opened: Loops) -> list[_Group]:
         groups = []
@@ -108,7 +120,8 @@ class Fusion:
                 group.nests = [_Nest(axes, inner, step.ordered, (step,))]
                 group.shared = group.nests[0].outermost
             groups.append(group)
-        for merge in (self._share_target, self._share_points, self._share_rows):
+        merges = self._share_target, self._share_points, self._share_rows, self._share_strangers
+        for merge in merges:
             groups = self._cluster(groups, merge)
         return groups
 
@@ -133,17 +146,21 @@ class Fusion:
             return groups
         done: list[_Group] = []
         owner: dict[Step, _Group] = {}
-        readers: dict[Value, list[Step]] = defaultdict(list)
+        users: dict[Value | Loops, list[Step]] = defaultdict(list)
         for group in groups:
             before = [step for own in group.steps for step in self._links[own] if step in owner]
             group.above = 0
             for step in before:
                 group.above |= owner[step].members | owner[step].above
-            for array in _arrays_read(group):
-                before += readers[array][-_NEIGHBOURS:]
-                readers[array].append(group.steps[0])
+            for array in _arrays_used(group):
+                before += users[array][-_NEIGHBOURS:]
+                users[array].append(group.steps[0])
+            before = sorted(set(before), key=self._order.__getitem__, reverse=True)
+            if merge == self._share_strangers and group.nests:
+                before = users[group.nests[0].axes][-1:]
+                users[group.nests[0].axes].append(group.steps[0])
             tried = set()
-            for step in sorted(set(before), key=self._order.__getitem__, reverse=True):
+            for step in before:
                 other = owner[step]
                 if not (group.nests and other.nests) or other in tried or other not in done:
                     continue
@@ -175,9 +192,8 @@ class Fusion:
             if merged.shared and len(_arrays_touched(a, b)) > _MAX_ARRAYS:
                 raise _Apart("the kernel would use too many arrays")
         except _Apart as reason:
-            if merge == self._share_rows and logs.enabled("fusion"):
-                places = (group.steps[-1].location for group in (b, a))
-                logs.log("fusion", "%s: not fused with %s, as %s", *places, reason)
+            if merge in (self._share_points, self._share_rows):
+                self._refusals[a.steps[-1], b.steps[-1]] = str(reason)
             return None
         merged.steps = sorted(a.steps + b.steps, key=self._order.__getitem__)
         merged.members = a.members | b.members
@@ -213,17 +229,23 @@ class Fusion:
 
     def _share_points(self, a: _Group, b: _Group, link: Link | None) -> _Group:
         (first,), (second,) = a.nests, b.nests
-        if set(first.axes) != set(second.axes) or first.ordered != second.ordered:
+        if first.axes != second.axes or first.ordered != second.ordered:
             raise _Apart("their loops differ")
         if first.inner and second.inner and first.inner != second.inner:
             raise _Apart("they reduce over different axes")
-        if first.ordered and (link is not None or first.axes != second.axes):
+        if first.ordered and (link is not None or not _folds(first) & _folds(second)):
             raise _Apart("they run in order")
         if link is not None and not (link.forwards and link.pinned.issuperset(first.axes)):
             raise _Apart("one needs other points of the other")
         model = first if first.inner else second
         nest = attrs.evolve(model, tasks=first.tasks + second.tasks)
         return _Group([], [nest], nest.outermost)
+
+    def _share_strangers(self, a: _Group, b: _Group, link: Link | None) -> _Group:
+        """Nests with no data in common still save a launch, as long as the streams are few."""
+        if len(a.nests) + len(b.nests) > 2 or len(_arrays_touched(a, b)) > self._target.streams:
+            raise _Apart("they have nothing in common")
+        return self._share_points(a, b, link)
 
     def _share_rows(self, a: _Group, b: _Group, link: Link | None) -> _Group:
         shared = tuple(x for x in a.shared if x in b.shared and (not link or x in link.pinned))
@@ -256,8 +278,7 @@ class Fusion:
                 raise _Apart("the target has no loops within loops")
         elif nest.inner and nest.parallel != shared and not self._target.nested_loops:
             raise _Apart("the target has no loops within loops")
-        is_row = nest.axes[: len(shared)] == shared
-        if not is_row and len(nest.axes) > len(shared):
+        if nest.axes[: len(shared)] != shared:
             if not is_alone or not nest.inner or nest.parallel != shared:
                 raise _Apart("it would go through memory across its rows")
 
@@ -284,9 +305,9 @@ class Fusion:
         return _Group([], a.nests, a.shared, [*a.epilogue, *b.nests[0].tasks])
 
 
-def _arrays_read(group: _Group) -> Iterable[Value]:
-    reads = (value for nest in group.nests for task in nest.tasks for value, _ in task.reads)
-    return dict.fromkeys(filter(is_array, reads))
+def _arrays_used(group: _Group) -> Iterable[Value]:
+    tasks = (task for nest in group.nests for task in nest.tasks)
+    return dict.fromkeys(v for task in tasks for v, _ in task.reads + task.writes if is_array(v))
 
 
 def _arrays_touched(*groups: _Group) -> set[Value]:
@@ -294,6 +315,10 @@ def _arrays_touched(*groups: _Group) -> set[Value]:
     tasks = [task for group in groups for nest in group.nests for task in nest.tasks]
     read = {value for task in tasks for value, index in task.reads if index}
     return read.symmetric_difference(value for task in tasks for value, _ in task.writes)
+
+
+def _folds(nest: _Nest) -> set[Prefix]:
+    return {term for task in nest.tasks for term in task.terms if isinstance(term, Prefix)}
 
 
 def _count(axes: Loops) -> int:

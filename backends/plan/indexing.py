@@ -184,6 +184,8 @@ def reduced_position(node: Node, position: Position) -> Position:
 def unrolled_positions(node: Node, position: Position) -> Iterable[Position]:
     """The elements of a reduction's operand that go to one element of its result."""
     shape, axes = node.args[0].type.shape, node.kwargs["axes"]
+    if reduced_count(node) == 0:
+        return []
     keeps_axes = len(position) == len(shape)
     kept = (i for axis, i in enumerate(position) if not keeps_axes or axis not in axes)
     choices = [range(n) if axis in axes else [next(kept)] for axis, n in enumerate(shape)]

@@ -317,7 +317,18 @@ class Kernel:
 
 def element_offset(array: Value, index: Iterable[Size]) -> Size:
     """How many elements past the array's first one the element at `index` lies."""
-    return sum(position * stride for position, stride in zip(index, array.type.strides))
+    offset: Size = sum(position * stride for position, stride in zip(index, array.type.strides))
+    for atom in sizes.atoms(offset):
+        if isinstance(atom, sizes.Apply) and atom.function == "%":
+            # A flat index that was taken apart comes together again: n*(i // n) + i % n is i.
+            slope, rest = sizes.split_linear(offset, atom) or (0, offset)
+            joined = rest + slope * (atom.left - atom.right * (atom.left // atom.right))
+            offset = joined if _functions(joined) < _functions(rest) else offset
+    return offset
+
+
+def _functions(size: Size) -> int:
+    return sum(isinstance(atom, sizes.Apply) for atom in sizes.atoms(size))
 
 
 def identity(combine: Op, dtype: np.dtype[Any]) -> np.generic:

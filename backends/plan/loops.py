@@ -48,11 +48,11 @@ def hoist_invariants(graph: Graph, memory: Memory) -> None:
         if not sizes.nonnegative(_trips(loop) - 1):
             continue
         hoisted: set[Node] = set()
-        needed: set[Value] = set()
+        needed: set[Value | sizes.Symbol] = set()
         for node in reversed(list(_invariants(loop, memory))):
-            if _is_costly(node, memory) or not needed.isdisjoint(node.results):
+            if _is_costly(node, memory) or needed & {*node.results, *memory.binds(node)}:
                 hoisted.add(node)
-                needed.update(node.operands())
+                needed.update(node.operands(), mentioned_symbols(node))
         if hoisted:
             log(
                 "fusion", "%s: %d primitives are moved out of the loop", loop.location, len(hoisted)
@@ -207,8 +207,8 @@ class _Alternation:
         before, after = Emitter(loop), Emitter(loop)
         loop.args += (before.emit(ops.CAST, original, type=original.type),)
         loop.region.params += (self._current,)
-        loop.results += (Value(original.type),)
         if not loop.ends_region:
+            loop.results += (Value(original.type),)
             after.emit(ops.ASSIGN, original, loop.results[-1])
         self._visit(loop.region)
         place = region.nodes.index(loop)

@@ -206,37 +206,38 @@ class Lowering:
         running = self._terms.prefix(node.kwargs["combine"], value, axes if inner else ())
         yield Task(axes, (Output(node.result, point, running),), node.location, inner, bool(inner))
 
-    def _selection(self, node: Node) -> tuple[tuple[AxisIndex, ...], Position, Term, Position]:
+    def _selection(self, node: Node) -> tuple[Task, Position, Term, Position]:
         """The loops of a compress or place, their point, its mask, and its place among the rest."""
         terms, mask = self._terms, node.args[1]
         axes, point = self._axes.for_node(node)
         rank = mask.type.ndim
         selected = self._element(mask, point[:rank])
-        starts_row = terms.holds(sizes.equal(sum(point[rank:]), 0))
-        one_more = terms.select(starts_row, terms.cast(selected, ir.INT64), terms.index(0))
-        count = terms.as_size(terms.prefix(ops.OPS["add"], one_more, axes), lower=1)
-        return axes, point, selected, (count - 1, *point[rank:])
+        one_more = terms.cast(selected, ir.INT64)
+        outer = tuple(axis for axis in axes if axis in point[:rank])
+        if not outer or not self._target.nested_loops:
+            starts_row = terms.holds(sizes.equal(sum(point[rank:]), 0))
+            outer, one_more = axes, terms.select(starts_row, one_more, terms.index(0))
+        count = terms.as_size(terms.prefix(ops.OPS["add"], one_more, outer), lower=1)
+        loops = Task(outer, (), node.location, frozenset(outer), bool(outer), axes[len(outer) :])
+        return loops, point, selected, (count - 1, *point[rank:])
 
     def _compress(self, node: Node) -> Iterable[Task]:
-        axes, point, selected, place = self._selection(node)
+        loops, point, selected, place = self._selection(node)
         output = Output(node.result, place, self._element(node.args[0], point), selected)
-        yield Task(axes, (output,), node.location, frozenset(axes), ordered=bool(axes))
+        yield attrs.evolve(loops, outputs=(output,))
 
     def _place(self, node: Node) -> Iterable[Step]:
-        axes, point, selected, place = self._selection(node)
-        target, mask, source = node.args
-        if any(self._overlaps(source, target)):
-            copy = Value(dense(source.type, source.type.shape))
-            own_axes, own = self._axes.for_array(copy.type)
-            yield _allocate(copy, node)
-            yield Task(own_axes, (Output(copy, own, self._element(source, own)),), node.location)
-            source = copy
+        loops, point, selected, place = self._selection(node)
+        target, _, source = node.args
+        axes, own = self._axes.for_array(source.type)
+        element = self._element(source, own)
+        loads = (term for term in ir.walk_terms([element]) if isinstance(term, ir.Load))
+        if any(self._memory.may_alias(load.array, target) for load in loads):
+            source = Value(dense(source.type, source.type.shape))
+            yield _allocate(source, node)
+            yield Task(axes, (Output(source, own, element),), node.location)
         output = Output(*self._resolve(target, point), self._broadcast(source, place), selected)
-        yield Task(axes, (output,), node.location, frozenset(axes), ordered=bool(axes))
-
-    def _overlaps(self, source: Value, target: Value) -> Iterable[bool]:
-        for term in ir.walk_terms([self._element(source, self._axes.for_array(source.type)[1])]):
-            yield isinstance(term, ir.Load) and self._memory.may_alias(term.array, target)
+        yield attrs.evolve(loops, outputs=(output,))
 
     def _assign(self, node: Node) -> Iterable[Task]:
         axes, point = self._axes.for_node(node)
@@ -296,7 +297,8 @@ class Lowering:
             return self._memory.may_alias(load.array, output.target)
         if load.index == output.index and overlap.is_injective(load.index, task.axes):
             return False
-        is_pointwise = overlap.pinned_axes(load.index, output.index).issuperset(task.axes)
+        pinned = overlap.pinned_axes(load.index, output.index)
+        is_pointwise = pinned.issuperset(task.axes + task.within)
         return not is_pointwise and not overlap.are_disjoint(load.index, output.index)
 
 

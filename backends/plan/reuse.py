@@ -54,7 +54,10 @@ def _reuse(
         if old.type == result.type and _can_overwrite(kernel, old, result):
             spare.remove(old)
             kernel = attrs.evolve(kernel, body=_redirected(kernel.body, result, old))
-            node.args, node.kwargs = kernel.arrays + kernel.scalars, node.kwargs | {"kernel": kernel}
+            node.args, node.kwargs = (
+                kernel.arrays + kernel.scalars,
+                node.kwargs | {"kernel": kernel},
+            )
             region.nodes.remove(makers[result])
             maker = makers[result] = makers.pop(old)
             maker.results = (result,)

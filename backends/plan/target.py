@@ -21,6 +21,7 @@ class Target:
     nested_loops: whether a loop in a kernel may hold another.
     scratch_bytes: the most scratch for one point of a kernel or loop; 0 for none.
     min_rows: the fewest points over which a large kernel may make several passes or ordered loops.
+    streams: the most arrays in a kernel made of loops that share no data.
     store_cost: what writing an element and reading it back costs, in additions. Cheaper work is
         done again instead.
     unroll_limit: reductions over at most this many elements become plain expressions.
@@ -36,6 +37,7 @@ class Target:
     nested_loops: bool = True
     scratch_bytes: int = 1 << 17
     min_rows: int = 8
+    streams: int = 6
     store_cost: int = 12
     unroll_limit: int = 8
     scalar_limit: int = 4

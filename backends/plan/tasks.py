@@ -18,6 +18,9 @@ from framefuse.graph.ops import Op
 from framefuse.graph.sizes import Size, Symbol
 
 
+_VECTOR_BYTES = 32  # a row this long fills a vector, so it stays a loop
+
+
 @attrs.frozen
 class Output:
     """`target[index] = value` where `where` holds. The target may be a scalar, at no index.
@@ -54,6 +57,7 @@ class Task:
 
     axes: from the slowest in memory to the fastest.
     inner: those that are reduced or, if `ordered`, that run in order. The others are parallel.
+    within: for an ordered task, parallel loops inside each point, over which it only stores.
     partial: nothing reads its targets where they were not written.
     """
 
@@ -62,6 +66,7 @@ class Task:
     location: Location | None
     inner: frozenset[AxisIndex] = frozenset()
     ordered: bool = False
+    within: tuple[AxisIndex, ...] = ()
     partial: bool = False
 
     @property
@@ -91,7 +96,7 @@ class Task:
     def symbols(self) -> frozenset[Symbol]:
         """Those in its extents and indices, and in the sizes of the values that it uses."""
         values = {value for value, _ in self.reads + self.writes}
-        used = [*self.sizes, *(axis.extent for axis in self.axes)]
+        used = [*self.sizes, *(axis.extent for axis in self.axes + self.within)]
         used += [size for value in values for size in value.sizes()]
         return frozenset().union(*map(sizes.symbols, used))
 
@@ -103,11 +108,9 @@ class Reshaper:
         self._axes, self._terms, self._unroll_limit = axes, terms, unroll_limit
 
     def __call__(self, task: Task) -> Task:
-        if task.ordered:
-            return task
-        while (split := self._split(task)) is not None:
+        while not task.within and (split := self._split(task)) is not None:
             task = split
-        return self._unroll(task)
+        return task if task.ordered else self._unroll(task)
 
     def _split(self, task: Task) -> Task | None:
         """Make two loops of one whose index is divided by a factor of its extent."""
@@ -130,7 +133,8 @@ class Reshaper:
         if not task.inner and self._is_tiny(parallel):
             unrolled = parallel
         elif parallel[-1:] == list(task.axes[-1:]) and self._is_tiny(parallel[-1:]):
-            unrolled = [] if _is_flat(task) else parallel[-1:]
+            width = sizes.estimate(parallel[-1].extent) * task.outputs[0].value.dtype.itemsize
+            unrolled = [] if width >= _VECTOR_BYTES or _is_flat(task) else parallel[-1:]
         else:
             unrolled = []
         if not unrolled:

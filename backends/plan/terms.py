@@ -137,7 +137,9 @@ class Rewriter:
                 size = self.size(term.condition.size)
                 return self.terms.holds(Condition(size, term.condition.relation))
             case Prefix():
-                return self.terms.prefix(term.combine, operands[0], term.row)
+                moved = (sizes.symbols(self.size(index)) for index in term.row)
+                row = sorted(frozenset().union(*moved), key=lambda symbol: symbol.order)
+                return self.terms.prefix(term.combine, operands[0], tuple(row))
         return term
 
     def load(self, array: Value, index: tuple[Size, ...]) -> Term:

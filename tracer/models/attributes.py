@@ -186,11 +186,16 @@ def _through_super(cx: Context, proxy: Super, name: str) -> Outcome:
     return _bind(cx, found, instance, cls, name)
 
 
+_LAZY_SUBMODULES = ("fft", "random", "polynomial", "ma", "strings", "dtypes", "exceptions")
+
+
 @models(*methods(_GENERIC, "__getattribute__"))
 def _of_instance(cx: Context, owner: Variable, name: Variable) -> Outcome:
     owner, text, cls = cx.resolve(owner), _name(cx, name), cx.class_of(owner)
     if not isinstance(owner, Object | Tuple) or issubclass(cls, type):
         raise GraphBreak(f"object.__getattribute__ is applied to a {cls.__name__}")
+    if isinstance(owner, Object) and owner.example is np and text in _LAZY_SUBMODULES:
+        getattr(np, text)  # imports it, after which it is an ordinary attribute
     found = classes.lookup(cx, cls, text)
     if isinstance(owner, Object) and not _is_data_descriptor(cx, found):
         own = _own_attribute(cx, owner, text)

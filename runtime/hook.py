@@ -8,7 +8,7 @@ calls ``settings.compile_frame(cache, function, args)``.
 from __future__ import annotations
 
 import os
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
 from framefuse.runtime import _dispatch
@@ -18,6 +18,7 @@ from framefuse.runtime._dispatch import get_handled_exception as get_handled_exc
 from framefuse.runtime._dispatch import set_handled_exception as set_handled_exception
 from framefuse.runtime._dispatch import trace_libraries as trace_libraries
 from framefuse.runtime.config import config
+from framefuse.runtime.errors import FramefuseError
 
 # Their own frames gain nothing from compiling; the user's callbacks beneath them still do.
 _LIBRARIES = frozenset(
@@ -49,12 +50,35 @@ def _policy(function: FunctionType) -> int:
 
 
 def _policy_of(code: CodeType, namespace: dict[str, Any]) -> int:
-    module, file = dict.get(namespace, "__name__"), code.co_filename
-    package = module.partition(".")[0] if type(module) is str else ""
+    package, file = _package(namespace), code.co_filename
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in file
     if package == "framefuse" or code.co_name in _COMPREHENSIONS:
         return _dispatch.SKIP
     return _dispatch.LIBRARY if is_standard or package in _LIBRARIES else _dispatch.TRACE
+
+
+def _package(namespace: dict[str, Any]) -> str:
+    module = dict.get(namespace, "__name__")
+    return module.partition(".")[0] if type(module) is str else ""
+
+
+def _without_our_frames(error: BaseException, head: TracebackType | None) -> TracebackType | None:
+    """The traceback of an exception that leaves an exit, as the plain function would give it.
+
+    Frames of ours at its very end stay, since the fault may then be ours.
+    """
+    if config.verbose or isinstance(error, FramefuseError):
+        return head
+    kept, link = None, head
+    while link is not None:
+        if _package(link.tb_frame.f_globals) != "framefuse":
+            if kept is None:
+                head = link
+            elif kept.tb_next is not link:
+                kept.tb_next = link
+            kept = link
+        link = link.tb_next
+    return head
 
 
 def _new_cache() -> _dispatch.Cache:
@@ -63,6 +87,6 @@ def _new_cache() -> _dispatch.Cache:
     return Cache()
 
 
-_dispatch.set_callbacks(_policy, _new_cache)
+_dispatch.set_callbacks(_policy, _new_cache, _without_our_frames)
 config.watch("disable", _dispatch.set_disabled)
 os.register_at_fork(after_in_child=_dispatch.forget_other_threads)

@@ -12,7 +12,20 @@ enum { RETURN_VALUE, RETURN_TUPLE, RETURN_NONE };
 /* Frames of ours must not count against the user's recursion limit. */
 enum { FRAMES_OF_AN_EXIT = 6, FRAMES_OF_THE_COMPILER = 1000 };
 
-static PyObject *decide_policy, *new_cache, *compile_frame_name;
+static PyObject *decide_policy, *new_cache, *tidy_traceback, *compile_frame_name;
+
+static PyObject *call_back(PyObject *callback, PyObject *const *args, size_t count)
+{
+    if (callback == NULL)
+        return PyErr_Format(PyExc_RuntimeError, "import framefuse.runtime.hook first");
+    PyThreadState *tstate = PyThreadState_Get();
+    PyObject *watching = swap_watching(NULL);
+    allow_python_frames(tstate, FRAMES_OF_THE_COMPILER);
+    PyObject *result = PyObject_Vectorcall(callback, args, count, NULL);
+    allow_python_frames(tstate, -FRAMES_OF_THE_COMPILER);
+    restore_watching(watching);
+    return result;
+}
 
 /* ---- Entry */
 
@@ -160,6 +173,25 @@ static Py_NO_INLINE Entry *find_and_run(Cache *cache, const Call *call, PyObject
     return entry;
 }
 
+static void hide_our_frames(void)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyObject *args[] = {error, traceback ? traceback : Py_None};
+    PyObject *tidied = call_back(tidy_traceback, args, 2);
+    if (tidied)
+        Py_XSETREF(traceback, tidied == Py_None ? NULL : Py_NewRef(tidied));
+    Py_XDECREF(tidied);
+    if (swallow_error()) {
+        PyErr_Restore(type, error, traceback);
+        return;
+    }
+    Py_DECREF(type);
+    Py_DECREF(error);
+    Py_XDECREF(traceback);
+}
+
 static PyObject *call_exit(Cache *cache, PyObject *exit, PyObject *const *values, Py_ssize_t count)
 {
     PyThreadState *tstate = PyThreadState_Get();
@@ -170,6 +202,8 @@ static PyObject *call_exit(Cache *cache, PyObject *exit, PyObject *const *values
     PyObject *result = descend_call(exit, values, count, NULL);
     cache->exits_running--;
     allow_python_frames(tstate, -allowance);
+    if (result == NULL)
+        hide_our_frames();
     return result;
 }
 
@@ -324,19 +358,6 @@ static Record *record_of(PyObject *code)
     return record;
 }
 
-static PyObject *call_back(PyObject *callback, PyObject *const *args, size_t count)
-{
-    if (callback == NULL)
-        return PyErr_Format(PyExc_RuntimeError, "import framefuse.runtime.hook first");
-    PyThreadState *tstate = PyThreadState_Get();
-    PyObject *watching = swap_watching(NULL);
-    allow_python_frames(tstate, FRAMES_OF_THE_COMPILER);
-    PyObject *result = PyObject_Vectorcall(callback, args, count, NULL);
-    allow_python_frames(tstate, -FRAMES_OF_THE_COMPILER);
-    restore_watching(watching);
-    return result;
-}
-
 int policy_of(PyObject *function)
 {
     PyObject *code = Py_NewRef(PyFunction_GET_CODE(function));
@@ -423,11 +444,12 @@ static PyObject *py_set_policy(PyObject *module, PyObject *args)
 
 static PyObject *py_set_callbacks(PyObject *module, PyObject *args)
 {
-    PyObject *policy, *factory;
-    if (!PyArg_ParseTuple(args, "OO", &policy, &factory))
+    PyObject *policy, *factory, *tidy;
+    if (!PyArg_ParseTuple(args, "OOO", &policy, &factory, &tidy))
         return NULL;
     Py_XSETREF(decide_policy, Py_NewRef(policy));
     Py_XSETREF(new_cache, Py_NewRef(factory));
+    Py_XSETREF(tidy_traceback, Py_NewRef(tidy));
     Py_RETURN_NONE;
 }
 

@@ -263,3 +263,18 @@ def test_the_example_plugin(monkeypatch, capsys):
     compiled = framefuse.compile(lambda x: np.fft.fft(x * 2.0), backend=backend)
     assert compiled(X)[0] == 12
     assert capsys.readouterr().out.endswith(": 2 calls, of which 1 can be fused\n")
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_tracebacks_leave_out_our_frames(verbose):
+    @framefuse.disable
+    def fail():
+        raise KeyError
+
+    def function(x):
+        return x * 2.0, fail()
+
+    with framefuse.config.patch(verbose=verbose), pytest.raises(KeyError) as raised:
+        framefuse.compile(function, backend="eager")(X)
+    names = [entry.name for entry in raised.traceback[1:]]
+    assert (names == ["function", "fail"]) != verbose

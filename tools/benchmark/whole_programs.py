@@ -5,12 +5,16 @@ from __future__ import annotations
 
 import argparse
 import copy
+import itertools
 import subprocess
 import sys
 import time
 from statistics import geometric_mean
 
 from workkit import load_workloads
+
+import framefuse
+from framefuse.runtime import background
 
 UNDER_RUN = ("-m", "framefuse", "run")
 
@@ -20,16 +24,18 @@ def best_time(name: str, options: argparse.Namespace) -> float:
     workload = load_workloads()[name]
     fn, args = workload.fn, workload.make(options.scale)
     if options.decorated:
-        import framefuse
-
         fn = framefuse.compile(fn)
-    times: list[float] = []
-    deadline = time.perf_counter() + options.seconds
-    while len(times) < 8 or time.perf_counter() < deadline:
-        fresh = copy.deepcopy(args)
-        start = time.perf_counter()
-        fn(*fresh)
-        times.append(time.perf_counter() - start)
+    times = []
+    for _ in ("warming up", "warm"):
+        deadline = time.perf_counter() + options.seconds / 2
+        for count in itertools.count():
+            if count >= 4 and time.perf_counter() > deadline:
+                break
+            fresh = copy.deepcopy(args)
+            start = time.perf_counter()
+            fn(*fresh)
+            times.append(time.perf_counter() - start)
+        background.wait()
     return min(times)
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import _ctypes
+import ctypes
 import itertools
 import os
 import weakref
 
 from framefuse.runtime.errors import ToolchainError
 
+_CLOSE_ON_EXEC = 1
 _serial_numbers = itertools.count(1)
 
 
@@ -31,7 +33,11 @@ class Library:
 
 
 def _load_from_memory(image: bytes) -> int:
-    with open(os.memfd_create("framefuse"), "wb") as file:
+    # Builds of Python for old systems, such as conda's, have no os.memfd_create.
+    descriptor = ctypes.CDLL(None).memfd_create(b"framefuse", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError("no memory file")
+    with open(descriptor, "wb") as file:
         file.write(image)
         file.flush()
         # The loader takes a path that it has seen for the library that it saw there, and

@@ -55,7 +55,7 @@ def test_a_library_is_unloaded_with_its_object():
 
 
 def test_loading_without_memory_files(monkeypatch, temporary):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: object())
     assert answer(build_library(returning(5))) == 5
     assert not list(temporary.iterdir())
 

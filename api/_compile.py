@@ -17,22 +17,31 @@ from framefuse.runtime.directives import Compiled, is_disabled
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_OWN_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "__signature__")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class CompiledFunction(Compiled):
-    """Behaves as the callable in ``__wrapped__`` does. Calling it is native (compiled.c)."""
+    """Stands for the callable in ``__wrapped__``, whose attributes it shares. See compiled.c."""
 
     def __init__(self, target: Any, settings: Settings, *function_and_first: Any) -> None:
         super().__init__(target, settings, *function_and_first)
-        # An object's own attributes may change, so they are looked up there and not copied.
-        copied = functools.WRAPPER_UPDATES if isinstance(target, FunctionType) else ()
-        functools.update_wrapper(self, target, updated=copied)
+        functools.update_wrapper(self, target, updated=())
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name not in ("__self__", "__defaults__", "__kwdefaults__"):
-            raise AttributeError(f"a compiled function has no attribute {name!r}")
         return getattr(self._target, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OWN_ATTRIBUTES:
+            vars(self)[name] = value
+        else:
+            setattr(self._target, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in _OWN_ATTRIBUTES:
+            super().__delattr__(name)
+        else:
+            delattr(self._target, name)
 
     def __repr__(self) -> str:
         return f"<compiled {self._target!r}>"

@@ -93,8 +93,26 @@ def test_a_compiled_function_looks_like_the_plain_one():
     assert inspect.signature(compiled) == inspect.signature(scale)
     assert list(inspect.signature(Scaler().method).parameters) == ["x"]
     assert weakref.ref(compiled)() is compiled
-    assert framefuse.compile(Scaler()).factor == 2.0
+    assert inspect.getfullargspec(compiled) == inspect.getfullargspec(scale)
     assert pickle.loads(pickle.dumps(decorated)) is decorated
+
+
+def test_attributes_are_those_of_the_plain_callable():
+    compiled = eager(scaler := Scaler())
+    assert compiled(X)[1] == compiled.factor == 2.0
+    compiled.factor = 5.0
+    assert compiled(X)[1] == scaler.factor == 5.0
+    del compiled.factor
+    assert compiled(X)[1] == 2.0
+
+    @eager
+    def counted(x):
+        counted.calls += 1
+        return x * counted.calls
+
+    counted.calls = 0
+    assert [counted(X)[1] for _ in range(3)] == [1, 2, 3]
+    assert counted.calls == counted.__wrapped__.calls == 3
 
 
 def test_what_is_returned_unchanged():

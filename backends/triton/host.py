@@ -7,7 +7,6 @@ the native queue, so it runs ahead of the GPU and waits just where it reads a va
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.ops import KERNEL
+from framefuse.backends.triton import host_calls
 from framefuse.backends.triton.devices import Runner
 from framefuse.backends.triton.programs import Program
 from framefuse.backends.triton.scalars import dtype_of, scalar_function
@@ -24,9 +24,6 @@ from framefuse.graph.ir import Graph, Label, Node, Value
 from framefuse.graph.liveness import Liveness, uses
 from framefuse.graph.sizes import AXES, Condition, Size, Symbol
 from framefuse.graph.types import ArrayType, ScalarType
-from framefuse.runtime.logs import log
-
-_WORD = 8  # bytes for each scalar that a kernel returns
 
 
 def kernel_of(node: Node) -> ir.Kernel | None:
@@ -82,7 +79,7 @@ class HostWriter(replay.Writer):
         return "\n".join([*head, *body, " finally:", "  queue.flush()"])
 
     def function(self) -> Callable[..., tuple[Any, ...]]:
-        helpers = {f.__name__.strip("_"): f for f in (_leave, _read, _layout, _agrees, _wrap)}
+        helpers = {name: getattr(host_calls, name) for name in host_calls.__all__}
         namespace = {**self._constants, **helpers, "__name__": __name__, "original": self._original}
         namespace |= {"open_queue": self._runner.open_queue, "box": self._runner.box}
         exec(compile(self.source, "<framefuse host>", "exec", dont_inherit=True), namespace)
@@ -241,9 +238,9 @@ class HostWriter(replay.Writer):
         for array in schedule.temporaries:
             self._allocate(array)
         if schedule.results:
-            self.line(f"words = queue.allocate({_WORD * len(schedule.results)})")
+            self.line(f"words = queue.allocate({host_calls.WORD * len(schedule.results)})")
         for position, array in enumerate(schedule.results):
-            self.line(f"{self.expression(array)} = words.view({_WORD * position})")
+            self.line(f"{self.expression(array)} = words.view({host_calls.WORD * position})")
         for launch, code in zip(program.launches, program.loaded):
             arguments = [self._size(launch.programs), *map(self._argument, launch.parameters)]
             self.line(f"queue.launch({self._constant(code)}, {', '.join(arguments)})")
@@ -294,52 +291,3 @@ class HostWriter(replay.Writer):
             too_big = f" or not {-(2**63)} <= {name} < {2**63}" * (kind.cls is int)
             self.line(f"if type({name}) is not {self._constant(kind.cls)}{too_big}: {otherwise}")
             self._bind(result)
-
-
-# What the generated function calls
-
-
-def _leave(queue: Any, resume: Callable[..., Any], *values: Any) -> Any:
-    queue.flush()
-    return resume(*values)
-
-
-def _read(queue: Any, buffer: Any, classes: tuple[Any, ...]) -> list[Any]:
-    """Wait for the device, and fetch scalars that lie a word apart."""
-    record = np.empty((), _record_type(classes))
-    queue.download(buffer, record.ctypes.data, record.nbytes)
-    return [cls(number) for cls, number in zip(classes, record.item())]
-
-
-@functools.cache
-def _record_type(classes: tuple[Any, ...]) -> np.dtype[Any]:
-    places = range(len(classes))
-    offsets = [_WORD * place for place in places]
-    return np.dtype({"names": [*map(str, places)], "formats": classes, "offsets": offsets})  # type: ignore[call-overload]
-
-
-def _layout(array: Any, cls: type, kind: ArrayType) -> tuple[int, ...] | None:
-    """The shape and then the strides in elements, if it is that kind of array."""
-    found: Any = array
-    if type(array) is cls and found.dtype == kind.dtype and found.ndim == kind.ndim:
-        itemsize = kind.dtype.itemsize
-        if not any(stride % itemsize for stride in found.strides):
-            return (*found.shape, *(stride // itemsize for stride in found.strides))
-    log("fusion", "a library call gave %s where %s was expected", type(array).__name__, kind)
-    return None
-
-
-def _agrees(found: tuple[int, ...], expected: tuple[int, ...]) -> bool:
-    if found == expected:
-        return True
-    rank = len(found) // 2
-    shape, strides = found[:rank], zip(found[rank:], expected[rank:])
-    same_strides = all(a == b or length == 1 for length, (a, b) in zip(shape, strides))
-    if shape == expected[:rank] and (same_strides or 0 in shape):
-        return True
-    log("fusion", "a library call gave the shape and strides %s, not %s", found, expected)
-    return False
-
-
-def _wrap(index: int, extent: int) -> int:
-    return index + extent if index < 0 else index

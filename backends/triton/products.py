@@ -32,6 +32,7 @@ from framefuse.graph.sizes import Symbol
 SMALLEST_BLOCK = 16  # that `tl.dot` takes
 _QUICK_WORK = 1 << 26  # multiplications that take less time than a call into the library
 _THIN = {2: 128, 4: 64, 8: 32}  # by itemsize: with a side no longer, memory sets the pace
+_SMALL_RESULT = 64 * 64  # so the long inner axis has to be split
 _NARROW = 32  # a side this short goes on the right, where the matrix instructions allow it
 
 _SHAPES = {
@@ -49,7 +50,8 @@ def beats_library(matmul: Node) -> bool:
     inner = sizes.estimate(left.shape[-1])
     work = inner * math.prod(map(sizes.estimate, getattr(matmul.result.type, "shape", ())))
     thin = _THIN[left.dtype.itemsize] if left.dtype.kind == "f" else 1
-    return work <= _QUICK_WORK or min(rows, columns, inner) <= thin
+    is_small = work <= _QUICK_WORK or (thin > 1 and rows * columns <= _SMALL_RESULT)
+    return is_small or min(rows, columns, inner) <= thin
 
 
 def factors_of(reduce: ir.Statement) -> tuple[ir.Term, ir.Term] | None:

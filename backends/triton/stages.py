@@ -16,7 +16,9 @@ import numpy as np
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton.products import tile_product
 from framefuse.backends.triton.tiling import Tiling, Tuning, choose_tiling, loops_of, scans_of
+from framefuse.backends.triton.unrolling import unroll_short_axis
 from framefuse.graph import sizes
+from framefuse.graph.intervals import interval
 from framefuse.graph.ir import Value
 from framefuse.graph.sizes import Size, Symbol
 from framefuse.graph.types import ArrayType, contiguous_strides
@@ -56,7 +58,7 @@ class Schedule:
 def schedule(kernel: ir.Kernel, tuning: Tuning) -> Schedule:
     results = tuple(_array(term.dtype, ()) for term in kernel.results)
     stores = (ir.Store(array, (), term) for array, term in zip(results, kernel.results))
-    kernel = attrs.evolve(kernel, body=(*kernel.body, *stores), results=())
+    kernel = unroll_short_axis(attrs.evolve(kernel, body=(*kernel.body, *stores), results=()))
     tiling = _tile(kernel, tuning)
     parts = {loop: _parts(loop, tiling, tuning) for loop in loops_of(kernel)}
     if all(count == 1 for count in parts.values()):
@@ -76,7 +78,7 @@ def _parts(loop: ir.Loop, tiling: Tiling, tuning: Tuning) -> Size:
     else:
         most = int(2 * tuning.programs * tuning.parts) // programs
         is_worthwhile = most > 4
-    if not is_worthwhile or (isinstance(steps, int) and steps < _SPLIT_STEPS):
+    if not is_worthwhile or interval(steps).high < _SPLIT_STEPS:
         return 1
     return sizes.maximum(sizes.minimum(steps, most), 1)
 

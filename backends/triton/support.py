@@ -26,6 +26,7 @@ def target(library: str) -> Target:
         min_rows=128,
         store_cost=200,
         scalar_limit=0,
+        streams=24,
         splits_borders=False,
         inlines_matmul=beats_library,
         matmul_product=elementwise.PRODUCT,

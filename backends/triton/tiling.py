@@ -187,8 +187,10 @@ def _budget(
         per_thread *= 2
         length = math.prod(covering_block(tile) for tile in main.tiles)
         along_rows = not fast or fast[0] in main.tiles
-        passes = len(loops_of(kernel))
-        longest = _HELD_ROW_BYTES // max(itemsize, 4) // (1 if passes > 1 else 4)
+        # A whole row in one tile spares loading it again, or with few rows a second launch.
+        is_precious = len(loops_of(kernel)) > 1 or _points(rows) < tuning.multiprocessors
+        is_light = len(loops_of(kernel)) > 1 or len(kernel.terms) <= _HEAVY_TERMS // 4
+        longest = _HELD_ROW_BYTES // max(itemsize, 4) // (1 if is_precious and is_light else 4)
         if along_rows and length <= longest:
             return max(int(budget * tuning.tile), int(length)), per_thread
         budget *= 2

@@ -15,6 +15,8 @@ from framefuse.runtime.cuda import driver
 
 machine = machines("simulated cupy", "gpu cupy")
 
+COLUMNS = np.arange(12) * 7 % 10
+
 
 @pytest.fixture
 def simulated():
@@ -50,6 +52,24 @@ def test_index_arrays_wrap_around(machine):
         x[where] = -x[where + 1]
 
     machine.check(f, np.arange(20.0), np.array([0, 25, -33, 62] * 3), exact=True)
+
+
+def test_numpy_arrays_serve_as_subscripts(machine):
+    def f(x):
+        rows = np.arange(len(x))
+        x[rows, COLUMNS] -= 1
+        return x[rows, COLUMNS], rows
+
+    machine.check(f, np.arange(120.0).reshape(12, 10), exact=True, library_calls=None)
+
+
+def test_short_axes_are_unrolled(machine):
+    def pull(points):
+        offsets = points[:, None] - points
+        return (offsets / (1 + (offsets * offsets).sum(axis=-1))[..., None]).sum(axis=1)
+
+    machine.check(pull, np.random.default_rng(0).random((40, 3)), kernels=1)
+    assert machine.sources[0].text.count("tl.store") == 3
 
 
 def test_a_replay_takes_the_new_arguments_and_overwrites_no_result(machine):

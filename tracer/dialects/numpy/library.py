@@ -71,7 +71,7 @@ def library_call(
         returns, fresh = _attribute(*args), False
     elif entry.name in _CERTAIN and (opaque or library == "numpy"):
         returns, fresh = _CERTAIN[entry.name], True
-    elif opaque or entry.is_value_typed:
+    elif opaque or entry.is_value_typed or (library, entry.name) == ("cupy", "operator.setitem"):
         returns, fresh = _unprobed(entry, writes), False
     else:
         returns, fresh = _probed(builder, entry, library, args, kwargs, writes)
@@ -94,7 +94,7 @@ def library_call(
 
 def _refuse_foreign(entry: Entry, operands: Sequence[Any]) -> None:
     if entry.name in catalogue.REFUSED:
-        raise NoRule(f"numpy.{entry.name} has effects that the graph cannot order")
+        raise NoRule(f"numpy.{entry.name} does I/O, uses global state or calls back")
     for operand in operands:
         if isinstance(operand, Value):
             kind = operand.type

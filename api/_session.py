@@ -91,6 +91,8 @@ class _Session:
             self._give_up(str(reason))
         except Unsupported:
             raise
+        except RecursionError:
+            self._give_up("the stack is too deep to compile in")
         except Exception as error:
             if not config.suppress_errors:
                 raise
@@ -169,7 +171,7 @@ class _Session:
             stats.bump("compile_seconds", time.perf_counter() - started)
 
     def _leave_plain(self, guards: Sequence[Guard]) -> None:
-        """There is nothing to compile. With no array in sight, other numbers will not change that."""
+        """There is nothing to compile. With no array in sight, no other number changes that."""
         sees_arrays = any(isinstance(guard, IsArray) for guard in guards) or any(
             hasattr(type(argument), "__array_ufunc__") for argument in self.args
         )

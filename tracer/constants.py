@@ -41,7 +41,7 @@ def is_instance(value: object, classes: Any) -> bool:
 
 
 def is_frozen_class(cls: type) -> bool:
-    return all(base.__flags__ & _IMMUTABLE_TYPE for base in cls.__mro__)
+    return all(base.__flags__ & _IMMUTABLE_TYPE for base in (cls, *(cls.__mro__ or ())))
 
 
 def is_plain_data(value: object) -> bool:

@@ -11,7 +11,7 @@ from framefuse.graph import sizes
 from framefuse.graph.sizes import Condition, Expr, Size, Symbol
 from framefuse.graph.types import contiguous_strides
 from framefuse.runtime import logs
-from framefuse.runtime.guards import Guard, SizeHolds
+from framefuse.runtime.guards import Guard, Predicate, SizeHolds
 from framefuse.runtime.sources import Dimension, Source, Stride
 
 
@@ -28,6 +28,10 @@ class History:
             logs.log("dynamic", "%s was %d, is now %d: it becomes a symbol", source, first, value)
             self._changed.add(source)
         return source in self._changed
+
+
+def _fits_64_bits(leaf: Size) -> bool:
+    return not isinstance(leaf, int) or -(2**63) <= leaf < 2**63
 
 
 class Shapes:
@@ -62,7 +66,16 @@ class Shapes:
         constant = condition.size.constant if isinstance(condition.size, Expr) else 0
         left = sizes.render(condition.size - constant, lambda symbol: str(sources[symbol]))
         text = f"{left} {condition.relation} {-constant}"
-        self._add_guard(SizeHolds(expression, f"{condition.relation}0", text))
+        if sizes.fold(condition.size, _fits_64_bits, lambda _, a, b: a and b):
+            self._add_guard(SizeHolds(expression, f"{condition.relation}0", text))
+            return
+        symbols = list(sizes.symbols(condition.size))
+
+        def holds(*values: int) -> bool | None:
+            size = sizes.substitute(condition.size, dict(zip(symbols, values, strict=True)))
+            return Condition(size, condition.relation).truth()
+
+        self._add_guard(Predicate(holds, [sources[symbol] for symbol in symbols], text))
 
     def _guard_equal(self, source: Source, size: Size) -> None:
         found = Symbol()

@@ -45,8 +45,11 @@ of strings, dates, records or long doubles, or one that is unaligned or byte-swa
 subclass, an object array or a Python callback among the arguments is a break. Every ufunc that is
 not listed is a library call.
 
-Some are lowered only at small sizes: ``linalg.inv`` and ``linalg.solve`` up to 4 x 4, ``convolve``
-and ``correlate`` up to 16 taps, ``nonzero`` on one axis and ``unravel_index`` for one position.
+Some are lowered only in part: ``convolve`` and ``correlate`` up to 16 taps, ``histogram`` for equal
+bins of float64, ``nonzero`` on one axis, ``unravel_index`` for one position, and ``linalg.inv`` and
+``linalg.solve`` for one float64 matrix up to 4 x 4. Those two agree with LAPACK to rounding, and
+leave a nearly singular matrix to it. The functions of ``numpy.strings``, ``numpy.emath`` and the
+series in ``numpy.polynomial`` are library calls.
 """
 
 

@@ -16,7 +16,6 @@ from framefuse.graph.ir import Value
 from framefuse.graph.sizes import Symbol
 from framefuse.graph.types import BOOL, INERT, INT, OBJECT, ArrayType
 from framefuse.tracer.dialects.numpy import DIALECT
-from framefuse.tracer.dialects.numpy.catalogue import MethodCall
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS
 
 X = np.arange(12.0).reshape(3, 4)
@@ -28,7 +27,7 @@ def primitives(traced):
 
 def test_knows_the_library_and_nothing_else():
     ours = np.sum, np.add.reduce, np.float32, np.ndarray, np.linalg.inv, np.fft.fft, np.random.rand
-    assert all(map(DIALECT.knows, (*ours, np.strings.center, np.emath.sqrt)))
+    assert all(map(DIALECT.knows, (*ours, np.ma.average, np.emath.sqrt)))
     assert not any(map(DIALECT.knows, (len, operator.add, np.errstate, primitives, [].append, 3)))
 
 
@@ -79,7 +78,7 @@ def test_objects_are_refused_unless_inert():
     assert DIALECT.call(builder, operator.truth, [data], {}).type == BOOL
     assert DIALECT.call(builder, operator.iadd, [x, data], {}) is x
     assert builder.nodes[-1].writes == (x,)
-    DIALECT.call(builder, MethodCall("sort"), [data], {})
+    DIALECT.call(builder, np.ndarray.sort, [data], {})
     assert builder.nodes[-1].writes == (data,)
 
 
@@ -156,6 +155,14 @@ def test_cupy_gives_arrays_where_numpy_gives_scalars(on_device):
 def test_cupy_wraps_index_arrays(on_device):
     _, (node,) = on_device("x[i]")
     assert not node.call.can_fail
+
+
+def test_cupy_takes_numpy_index_arrays(on_device):
+    picked, nodes = on_device("rows = np.arange(2); x[0] = 1; x[rows, i]")
+    assert picked.type.device == "cuda"
+    assert ops.IOTA in [primitive.op for primitive in nodes[-1].call.expansion]
+    picked, nodes = on_device("rows = np.arange(2); rows[0] = 1; x[rows, i]")
+    assert (picked.type.device, nodes[-1].call.expansion) == ("cuda", None)
 
 
 @pytest.mark.parametrize("source", ["x + np.ones(4)", "np.asarray(x)"])

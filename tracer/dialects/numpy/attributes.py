@@ -17,6 +17,13 @@ from framefuse.tracer.dialects.numpy.terms import FLOAT64, INT64, Namespace, Ter
 _PYTHON_CLASS = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 _MAX_LISTED = 64  # elements that `tolist` unpacks in the graph
 
+
+def _device(x: Term) -> str:
+    if x.xp.library != "numpy":
+        raise NoRule("an object of CuPy's")
+    return "cpu"
+
+
 ATTRIBUTES: dict[str, Callable[[Term], Any]] = {
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
@@ -24,6 +31,7 @@ ATTRIBUTES: dict[str, Callable[[Term], Any]] = {
     "dtype": lambda x: x.dtype,
     "itemsize": lambda x: x.dtype.itemsize,
     "nbytes": lambda x: x.size * x.dtype.itemsize,
+    "device": _device,
     "T": lambda x: x.xp.transpose(x) if x.is_array else x,
     "mT": lambda x: x.xp.matrix_transpose(x),
     "real": lambda x: x.xp.real(x),

@@ -10,12 +10,15 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from framefuse.tracer.dialects.numpy.operators import IN_PLACE
 
-SUBMODULES = ("linalg", "fft", "random", "lib.stride_tricks", "lib.scimath")
+_SERIES = ("polynomial", "chebyshev", "legendre", "laguerre", "hermite", "hermite_e")
+_SUBMODULES = (
+    *("linalg", "fft", "random", "lib.stride_tricks", "lib.scimath", "strings"),
+    *(f"polynomial.{series}" for series in _SERIES),
+)
 _BUILTINS = (len, abs, divmod, pow, round, bool, int, float, complex, getattr, setattr)
 # Objects that are called by subscript, as in `np.mgrid[:3, :3]`.
 SUBSCRIPTED = {"mgrid": np.mgrid, "ogrid": np.ogrid, "r_": np.r_, "c_": np.c_, "s_": np.s_}
@@ -45,7 +48,7 @@ _MUTATORS = frozenset(
 # The dtype, rank or class of their results depends on the values of their arguments.
 _VALUE_TYPED = frozenset(
     """
-    linalg.eig linalg.eigvals roots poly real_if_close min_scalar_type trim_zeros
+    linalg.eig linalg.eigvals poly real_if_close min_scalar_type trim_zeros
     squeeze ndarray.squeeze
     """.split()
 )
@@ -72,7 +75,8 @@ class Entry(NamedTuple):
 
     @property
     def is_value_typed(self) -> bool:
-        return self.name in _VALUE_TYPED or self.name.startswith("lib.scimath.")
+        name = self.name
+        return name in _VALUE_TYPED or name.startswith("lib.scimath.") or name.endswith("roots")
 
     @property
     def is_scalar_type(self) -> bool:
@@ -87,20 +91,6 @@ class Entry(NamedTuple):
         if self.name.startswith(("operator.", "ndarray.")):
             return self.name not in _MUTATORS and self.name not in REFUSED
         return isinstance(self.twin, np.ufunc) or self.name in _FOLDED
-
-
-@attrs.frozen
-class MethodCall:
-    """Calls the method of that name on its first argument, an object of unknown class."""
-
-    name: str
-
-    @property
-    def __name__(self) -> str:
-        return self.name
-
-    def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(owner, self.name)(*args, **kwargs)
 
 
 def is_plain_constant(constant: Any) -> bool:
@@ -130,9 +120,6 @@ def identify(target: Any) -> Entry | None:
     if cls is types.BuiltinFunctionType and type(target.__self__) is np.ufunc:
         owner = _ufunc(target.__self__)
         return owner and Entry(f"{owner.name}.{target.__name__}", target)
-    if cls is MethodCall:
-        method = getattr(np.ndarray, target.name, None)
-        return _method(method, target.name) if callable(method) else None
     if not (cls in (type, types.BuiltinFunctionType) or _is_library_callable(target)):
         return None
     name = getattr(target, "__name__", "")
@@ -164,7 +151,7 @@ def _ufunc(ufunc: np.ufunc) -> Entry | None:
 
 def _exported(target: Any, name: str) -> Entry | None:
     for library in ("numpy", "cupy"):
-        for path in ("", *SUBMODULES):
+        for path in ("", *_SUBMODULES):
             module = sys.modules.get(f"{library}.{path}" if path else library)
             if module is not None and vars(module).get(name) is target:
                 twin = getattr(operator.attrgetter(path)(np) if path else np, name, None)

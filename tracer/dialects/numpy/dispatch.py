@@ -60,7 +60,7 @@ class NumpyDialect:
             folded = _fold(target, args, kwargs)
             if folded is not _NOT_FOLDED:
                 return folded
-        library = _library(entry, values)
+        library = _library(entry, args, values)
         mark = len(builder.nodes)
         try:
             try:
@@ -99,7 +99,10 @@ def _fold(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     return _NOT_FOLDED if mutable else result
 
 
-def _library(entry: Entry, values: Sequence[Value]) -> str:
+def _library(entry: Entry, args: Sequence[Any], values: Sequence[Value]) -> str:
+    if entry.twin in (operator.getitem, operator.setitem) and _is_on_device(args[0]):
+        # CuPy takes NumPy's arrays as subscripts.
+        values = [leaf for leaf in leaves((args[0], args[2:])) if isinstance(leaf, Value)]
     libraries = {value.type.library for value in values if isinstance(value.type, ArrayType)}
     converts = entry.name in _HOST_ONLY or entry.is_scalar_type
     if entry.library == "numpy" and "cupy" in libraries and converts:
@@ -109,6 +112,10 @@ def _library(entry: Entry, values: Sequence[Value]) -> str:
     if len(libraries) > 1 or not libraries <= {"numpy", "cupy"}:
         raise NoRule("the arrays belong to different libraries")
     return libraries.pop() if libraries else "numpy"
+
+
+def _is_on_device(operand: Any) -> bool:
+    return isinstance(operand, Value) and getattr(operand.type, "library", None) == "cupy"
 
 
 def _rule(entry: Entry) -> Rule:

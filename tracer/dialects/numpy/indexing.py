@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import NoRule, WouldRaise
+from framefuse.graph.ir import Node
 from framefuse.graph.ops import Op
 from framefuse.graph.sizes import AXES, Expr, Size, Symbol
 from framefuse.graph.types import ArrayType
@@ -37,7 +38,7 @@ def resolve_slice(xp: Namespace, key: slice, length: Size) -> tuple[Size, Size, 
     if not any(isinstance(n, Expr) for n in (start, stop, step, length)):
         if step == 0:
             raise WouldRaise("a step of zero")
-        picked = range(length)[start:stop:step]  # type: ignore[index]
+        picked = range(length)[start:stop:step]  # type: ignore[arg-type,index]
         return (picked.start if picked else 0), (picked.step if picked else 1), len(picked)
     step = 1 if step is None else step
     forward = xp.settle(sizes.less(0, step), expect=sizes.estimate(step) >= 0)
@@ -98,8 +99,35 @@ def _items(xp: Namespace, key: Any) -> list[Any]:
             raise WouldRaise("not a valid index")
         if x.dtype == BOOL and not x.ndim:
             raise NoRule("a boolean scalar as an index")
-        items.append(x if x.is_array else xp.integer(x))
+        items.append(_brought_over(x) if x.is_array else xp.integer(x))
     return items
+
+
+def _brought_over(x: Term) -> Term:
+    """An index array, where the indexed array lives. A fresh `np.arange` is made there anew."""
+    if x.operand.type.library == x.xp.library:
+        return x
+    for node in _while_unchanged(x):
+        if node.call and node.call.expansion and x.operand in node.results:
+            last = node.call.expansion[-1]
+            if last.op is ops.IOTA and last.result is x.operand:
+                return x.xp.iota(x.shape, last.kwargs["size"])
+    raise NoRule("the index array has to be copied to the device")
+
+
+def _while_unchanged(x: Term) -> Iterator[Node]:
+    """The calls before this one, latest first, back to the last that may have written to `x`."""
+    for node in x.xp.recent_nodes() if x.given else ():
+        if node.call is None or node.call.effect:
+            return
+        for kind in (value.type for value in node.writes):
+            if not isinstance(kind, ArrayType) or _may_share(kind, x.operand.type):
+                return
+        yield node
+
+
+def _may_share(a: ArrayType, b: ArrayType) -> bool:
+    return a.library == b.library and a.dtype.itemsize == b.dtype.itemsize
 
 
 def _axes_taken(item: Any) -> int:
@@ -190,19 +218,13 @@ def true_positions(mask: Term) -> list[Term]:
 
 def _count(mask: Term) -> Size:
     """How many are true: the symbol of an earlier selection while the mask cannot have changed."""
-    for node in mask.xp.recent_nodes() if mask.given else ():
-        if node.call is None or node.call.effect or any(map(_may_hold_a_mask, node.writes)):
-            break
-        for primitive in node.call.expansion or ():
+    for node in _while_unchanged(mask):
+        for primitive in (node.call and node.call.expansion) or ():
             if primitive.op is ops.COMPRESS and primitive.args[1] is mask.operand:
                 count = primitive.result.type.shape[0]
                 if any(count in result.sizes() for result in node.results):
                     return count
     return Symbol(lower=0, upper=mask.size)
-
-
-def _may_hold_a_mask(value: Any) -> bool:
-    return not isinstance(value.type, ArrayType) or value.type.dtype.itemsize == 1
 
 
 def compress(x: Term, mask: Term, count: Size | None = None) -> Term:

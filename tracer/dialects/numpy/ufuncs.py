@@ -34,6 +34,7 @@ from framefuse.tracer.dialects.numpy.terms import (
 )
 
 COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+_POWER_TAKES_ROOTS = NUMPY_VERSION >= (2, 3)
 _ROUNDINGS = ("floor", "ceil", "trunc")
 _SYNONYMS = {
     "radians": "deg2rad",
@@ -198,12 +199,17 @@ def _power(xp: Namespace, base: Term, exponent: Term) -> Term:
             return base * (base * base)
         if exponent.operand == 4 and dtype.char in "fd":
             return xp.square(base * base)
-        if exponent.operand == 0.5 and dtype.char in "fd" and base.ndim and _POWER_TAKES_ROOTS:
-            return xp.sqrt(base)
-    return elementwise(ops.OPS["power"], dtype, base, exponent)
-
-
-_POWER_TAKES_ROOTS = NUMPY_VERSION >= (2, 3)  # which differ from powers at -0.0 and -inf
+    power = ops.OPS["power"]
+    if dtype.char not in "fd" or not base.ndim or exponent.ndim or not _POWER_TAKES_ROOTS:
+        return elementwise(power, dtype, base, exponent)
+    # For one exponent of 0.5 NumPy takes square roots, which differ from powers at -0.0 and -inf.
+    is_root = xp.equal(exponent, 0.5)
+    if is_root.is_constant:
+        return xp.sqrt(base) if is_root.operand else elementwise(power, dtype, base, exponent)
+    finite = choose(xp, is_root & xp.equal(base, -math.inf), -1, base)
+    return choose(
+        xp, is_root & xp.equal(base, 0), base, elementwise(power, dtype, finite, exponent)
+    )
 
 
 def _modf(xp: Namespace, x: Term) -> tuple[Term, Term]:

@@ -65,8 +65,11 @@ class _Instrument(ast.NodeTransformer):
 
 
 def instrumented(source: str) -> str:
-    function, *rest = ast.parse(source).body
-    return ast.unparse(ast.Module([_Instrument().visit(function), *rest], []))
+    body = ast.parse(source).body
+    body = [
+        _Instrument().visit(node) if getattr(node, "name", "") == "f" else node for node in body
+    ]
+    return ast.unparse(ast.Module(body, []))
 
 
 class Jitter:

@@ -9,6 +9,7 @@ import itertools
 import linecache
 import multiprocessing
 import re
+import sysconfig
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from fuzz import prelude
 from fuzz.jitter import Jitter, Unstable, instrumented
 from fuzz.limits import OutOfTime, time_limit
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 JITTERED_RUNS = 12
 FAILURES = ("wrong", "error", "crashed", "hung")
 OPTIONAL_CHECKS = ("warnings", "layout")
@@ -116,7 +118,8 @@ def judge_in_child(source: str, setup: Setup, timeout: float = 60) -> Verdict:
 def _origin(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = [frame for frame in frames if not frame.filename.startswith(_STANDARD_LIBRARY)][-1]
     place = "/".join(frame.filename.split("/")[-2:])
     return f"{type(error).__name__} in {place} {frame.name}: {str(error)[:300]}"
 
@@ -162,8 +165,11 @@ def _observe(
 
 
 def _is_internal(error: Exception) -> bool:
-    """Whether it is a fault of the compiler's, since no generated program raises these."""
-    return isinstance(error, framefuse.FramefuseError | AssertionError | NotImplementedError)
+    """Whether the compiler raised it, rather than the program."""
+    modules = {
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    }
+    return "framefuse._session" in modules or isinstance(error, AssertionError)
 
 
 def _walk(at: str, item: Any) -> Iterator[tuple[str, Any]]:

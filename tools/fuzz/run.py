@@ -55,7 +55,7 @@ def save(seed: int, source: str, verdict: Verdict, setup: Setup, args: argparse.
             latest = found
         return fails
 
-    source = shrink(source, still_fails, args.shrink)
+    source = shrink(source, still_fails, 0 if verdict.kind == "hung" else args.shrink)
     args.output.mkdir(parents=True, exist_ok=True)
     path = args.output / f"{verdict.kind}_{seed}.py"
     path.write_text(script(source, latest.detail, setup.backend))
@@ -97,6 +97,7 @@ def main() -> int:
         kinds[verdict.kind] += 1
         ran[verdict.ran] += verdict.kind == "ok"
         if verdict.failed:
+            print(f"seed {seed}: {verdict.signature}", flush=True)
             failures[verdict.signature] += 1
             if verdict.kind == "wrong" or failures[verdict.signature] == 1:
                 save(seed, source, verdict, setup, args)

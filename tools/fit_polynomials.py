@@ -67,6 +67,9 @@ FITS = (
         (0, 0.2501),
         1,
     ),
+    Fit(
+        "asin", "asin(s) = s + s^3 p(s^2)", of_root(lambda s: (mp.asin(s) - s) / s**3), (0, 0.25), 1
+    ),
     Fit("erf", "erf(x) = x + x p(x^2)", of_root(lambda x: mp.erf(x) / x - 1), (0, 1), 0.1),
     Fit(
         "erfc",

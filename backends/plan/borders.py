@@ -21,9 +21,10 @@ from framefuse.graph.sizes import Size, Symbol
 
 _MIN_EXTENT = 16  # a shorter loop is not worth three copies of its body
 _MIN_ROWS = 8  # with fewer, each piece becomes a kernel, so that it has all the parallelism
+_MAX_UNROLLED = 2  # a piece this short is written out
 
-_Piece = tuple[Axis, Size]  # a loop, and what the index of the whole loop is in it
-_Parts = dict[Reduce, list[Reduce]]  # the reductions that stand for one
+_Piece = tuple[Axis | None, Size]  # a loop or one point, and the index of the whole loop in it
+_Parts = dict[Reduce, list[Reduce | Term]]  # what a reduction has been taken apart into
 
 
 def split_borders(kernel: ir.Kernel, terms: Terms) -> list[ir.Kernel]:
@@ -36,9 +37,14 @@ def split_borders(kernel: ir.Kernel, terms: Terms) -> list[ir.Kernel]:
     whole = Loop(kernel.axes, kernel.body, scratch=kernel.scratch)
     rows = sizes.estimate(sizes.product(axis.extent for axis in kernel.axes[:-1]))
     if rows < _MIN_ROWS and (pieces := _pieces(whole)):
-        loops = [splitter.piece(whole, piece, {}) for piece in pieces]
-        return [attrs.evolve(kernel, axes=kernel.axes[:-1] + x.axes, body=x.body) for x in loops]
+        outer, kernels = kernel.axes[:-1], []
+        body = [s for piece in _unrolled(pieces) for s in splitter.piece(whole, piece, {})]
+        if ends := tuple(statement for statement in body if not isinstance(statement, Loop)):
+            kernels.append(attrs.evolve(kernel, axes=outer, body=ends))
+        loops = (statement for statement in body if isinstance(statement, Loop))
+        return kernels + [attrs.evolve(kernel, axes=outer + x.axes, body=x.body) for x in loops]
     (loop,) = splitter.loop(whole, ())
+    assert isinstance(loop, Loop)
     results = tuple(map(_Mover(terms, {}, splitter.parts), kernel.results))
     return [attrs.evolve(kernel, axes=loop.axes, body=loop.body, results=results)]
 
@@ -56,9 +62,11 @@ class _Mover(Rewriter):
             row = term.symbols.difference(*map(sizes.symbols, term.index), self.values)
             return term if index == term.index else ir.Load(term.array, index, row)
         if isinstance(term, ir.Total) and term.reduce in self._parts:
-            return _total(self._parts[term.reduce], term.symbols, term.position, self.terms)
+            return _total(term.reduce, self._parts, term.symbols, self.terms, term.position)
         if isinstance(term, ir.Running):
-            return ir.Running(self._parts[term.reduce][0], term.symbols)
+            (moved,) = self._parts[term.reduce]
+            assert isinstance(moved, Reduce)
+            return ir.Running(moved, term.symbols)
         return super().rebuild(term)
 
     def statement(self, statement: ir.Store | Reduce, parts: _Parts) -> Statement:
@@ -71,9 +79,11 @@ class _Mover(Rewriter):
         return moved
 
 
-def _total(parts: list[Reduce], row: Iterable[Symbol], position: bool, terms: Terms) -> Term:
-    totals: list[Term] = [ir.Total(part, row, position) for part in parts]
-    return functools.reduce(lambda a, b: terms.compute(parts[0].combine, (a, b), a.dtype), totals)
+def _total(
+    reduce: Reduce, parts: _Parts, row: Iterable[Symbol], terms: Terms, position: bool = False
+) -> Term:
+    totals = [ir.Total(x, row, position) if isinstance(x, Reduce) else x for x in parts[reduce]]
+    return functools.reduce(lambda a, b: terms.compute(reduce.combine, (a, b), a.dtype), totals)
 
 
 class _Splitter:
@@ -82,13 +92,22 @@ class _Splitter:
         self.parts: _Parts = {}
         self._unmoved = _Mover(terms, {}, self.parts)
 
-    def piece(self, loop: Loop, piece: _Piece, parts: _Parts) -> Loop:
+    def piece(self, loop: Loop, piece: _Piece, parts: _Parts) -> list[Statement]:
         axis, index = piece
         mover = _Mover(self._terms, {loop.axes[-1].index: index}, self.parts)
-        body = (mover.statement(s, parts) for s in loop.body if not isinstance(s, Loop))
-        return Loop((axis,), tuple(body))
+        simple = [statement for statement in loop.body if not isinstance(statement, Loop)]
+        if axis is not None:
+            return [Loop((axis,), tuple(mover.statement(s, parts) for s in simple))]
+        for reduce in simple:
+            if isinstance(reduce, Reduce):
+                value = mover(reduce.value)
+                if reduce.where is not None:
+                    nothing = self._terms.constant(ir.identity(reduce.combine, value.dtype))
+                    value = self._terms.select(mover(reduce.where), value, nothing, in_range=False)
+                parts.setdefault(reduce, []).append(value)
+        return [mover.statement(s, parts) for s in simple if isinstance(s, ir.Store)]
 
-    def loop(self, loop: Loop, row: tuple[Symbol, ...]) -> list[Loop]:
+    def loop(self, loop: Loop, row: tuple[Symbol, ...]) -> list[Statement]:
         outer = loop.axes[:-1]
         pieces = _pieces(loop) if row or outer else []
         if not pieces:
@@ -101,14 +120,28 @@ class _Splitter:
                     body.append(self._unmoved.statement(statement, self.parts))
             return [attrs.evolve(loop, body=tuple(body))]
         parts: _Parts = {}
-        loops = [self.piece(loop, piece, parts) for piece in pieces]
         if not outer:
+            body = [statement for piece in pieces for statement in self.piece(loop, piece, parts)]
             self.parts.update(parts)
-            return loops
+            return body
         row += tuple(axis.index for axis in outer)
-        for reduce, own in parts.items():
-            self.parts[reduce] = [Reduce(reduce.combine, _total(own, row, False, self._terms))]
-        return [Loop(outer, (*loops, *(self.parts[reduce][0] for reduce in parts)))]
+        body = [s for piece in _unrolled(pieces) for s in self.piece(loop, piece, parts)]
+        for reduce in parts:
+            body.append(whole := Reduce(reduce.combine, _total(reduce, parts, row, self._terms)))
+            self.parts[reduce] = [whole]
+        return [Loop(outer, tuple(body))]
+
+
+def _unrolled(pieces: list[_Piece]) -> list[_Piece]:
+    """The loops, and then the points of the short pieces, so that those are one run."""
+    loops: list[_Piece] = []
+    points: list[_Piece] = []
+    for axis, index in pieces:
+        if axis and isinstance(axis.extent, int) and axis.extent <= _MAX_UNROLLED:
+            points += [(None, sizes.substitute(index, {axis.index: i})) for i in range(axis.extent)]
+        else:
+            loops.append((axis, index))
+    return loops + points
 
 
 def _pieces(loop: Loop) -> list[_Piece]:
@@ -134,12 +167,12 @@ def _pieces(loop: Loop) -> list[_Piece]:
         index = AxisIndex(stop - start)  # the same unless it is empty, and with simpler bounds
         middle = Axis(index, sizes.maximum(stop - start, 0)), index + start
     pieces = [_piece(0, first), middle, _piece(last, extent)]
-    return [piece for piece in pieces if piece[0].extent != 0]
+    return [piece for piece in pieces if piece[0] and piece[0].extent != 0]
 
 
 def _piece(begin: Size, end: Size) -> _Piece:
     index = AxisIndex(end - begin)
-    return Axis(index, end - begin), begin if end - begin == 1 else index + begin
+    return Axis(index, end - begin), index + begin
 
 
 def _is_plain_reduce(statement: Statement) -> bool:

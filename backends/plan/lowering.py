@@ -11,7 +11,7 @@ import numpy as np
 
 from framefuse.backends.plan import indexing, overlap
 from framefuse.backends.plan import kernel as ir
-from framefuse.backends.plan.indexing import Axes, AxisIndex, Position, Read
+from framefuse.backends.plan.indexing import Axes, Position, Read
 from framefuse.backends.plan.kernel import Term
 from framefuse.backends.plan.memory import Memory, is_array
 from framefuse.backends.plan.rewriting import SELECT, dense

@@ -21,6 +21,7 @@ from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.plan.printer import Listing
 from framefuse.backends.plan.reuse import reuse_buffers
 from framefuse.backends.plan.rewriting import regions
+from framefuse.backends.plan.storage import makes_large_array
 from framefuse.backends.plan.target import Target
 from framefuse.backends.plan.tasks import Task
 from framefuse.backends.plan.terms import Terms
@@ -120,4 +121,6 @@ class _Scheduler:
 
 
 def _is_barrier(step: Step) -> bool:
-    return isinstance(step, Node) and step.op.kind in (ops.Kind.CONTROL, ops.Kind.CALL)
+    if isinstance(step, Task):
+        return False
+    return step.op.kind in (ops.Kind.CONTROL, ops.Kind.CALL) or makes_large_array(step)

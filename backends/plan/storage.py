@@ -6,6 +6,7 @@ registers or scratch. So the question here is whether an element would be comput
 
 from __future__ import annotations
 
+import bisect
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
@@ -46,6 +47,7 @@ class _Expression:
     cost: int = 0  # of one element, beyond one load
     footprint: int = 0  # the elements of the largest array that it reads
     expiry: int = NEVER  # the first write to memory that it reads
+    temporaries: frozenset[Value] = frozenset()  # the large ones that it keeps alive
     depth: int = 0
 
 
@@ -74,6 +76,7 @@ class Storage:
         self._demands: dict[Value, dict[tuple[_Nest, Position], None]] = defaultdict(dict)
         self._unknown_indices: dict[Read, Symbol] = {}
         nodes = list(memory.position)
+        self._allocations = [memory.position[node] for node in nodes if makes_large_array(node)]
         for node in nodes:
             self._describe(node)
         for node in reversed(nodes):
@@ -111,9 +114,10 @@ class Storage:
         position, count = memory.position[node], _count(node.result)
         arrays = list(filter(is_array, operands))
         cost = footprint = depth = 0
-        expiry = NEVER
+        expiry, temporaries = NEVER, frozenset[Value]()
         for array in arrays:
-            known = self._expressions.get(array) or _Expression(footprint=_count(array))
+            known = self._expressions.get(array) or self._stored(array)
+            temporaries |= known.temporaries
             footprint, depth = max(footprint, known.footprint), max(depth, known.depth)
             is_shared = self._uses[array] > 1 and known.cost > self._target.store_cost
             if not is_shared and _count(array) * 2 > count:
@@ -126,7 +130,12 @@ class Storage:
         if node.op is ops.REDUCE:
             cost *= sizes.estimate(indexing.reduced_count(node))
         if depth < _MAX_DEPTH or node.op.kind is ops.Kind.VIEW:
-            self._expressions[node.result] = _Expression(cost, footprint, expiry, depth + 1)
+            described = _Expression(cost, footprint, expiry, temporaries, depth + 1)
+            self._expressions[node.result] = described
+
+    def _stored(self, array: Value) -> _Expression:
+        is_temporary = array in self._memory.producer and is_large(array)
+        return _Expression(footprint=_count(array), temporaries=frozenset([array] * is_temporary))
 
     def _decide(self, node: Node) -> None:
         operands = self._memory.operands[node]
@@ -171,6 +180,8 @@ class Storage:
         is_free = not expression.cost and not expression.footprint
         if not is_free and any(memory.enters_loop(nest.node, born) for nest in nests):
             return "it is used inside a loop"
+        if len(expression.temporaries) > 1 and self._is_held(node, nests):
+            return "it would keep several large arrays in memory"
         if node.op is ops.PACK:
             is_fixed = all(isinstance(i, int) for _, position in demands for i in position)
             return None if is_fixed else "its elements are picked at run time"
@@ -184,11 +195,17 @@ class Storage:
         if repeats <= 0:
             is_shared = len(demands) > len(likely) and expression.cost > limit
             return "several loops share it" if is_shared else None
-        if count * value.type.dtype.itemsize > _CACHE_BYTES:
+        if is_large(value):
             limit *= 8 if count > _EXPANSION * expression.footprint else 2
         if repeats * expression.cost > limit:
             return f"each element would be computed {repeats + 1:.3g} times"
         return None
+
+    def _is_held(self, node: Node, nests: set[_Nest]) -> bool:
+        """Whether a library makes another large array before the last of these runs."""
+        following = bisect.bisect(self._allocations, self._memory.position[node])
+        last = max((self._memory.position[nest.node] for nest in nests), default=0)
+        return following < len(self._allocations) and self._allocations[following] < last
 
     def _demand_for_nest(self, node: Node) -> None:
         """Note what a node with loops of its own reads, and where it writes."""
@@ -234,6 +251,16 @@ class Storage:
             return self._unknown_indices.setdefault(read, Symbol())
 
         return locate
+
+
+def is_large(array: Value) -> bool:
+    return _count(array) * array.type.dtype.itemsize > _CACHE_BYTES
+
+
+def makes_large_array(node: Node) -> bool:
+    """Work is not put off past such a node, or more would be in memory at once than in NumPy."""
+    arrays = filter(is_array, node.results)
+    return node.op in (ops.CALL, ops.MATMUL) and any(map(is_large, arrays))
 
 
 def cost_of(op: ops.Op) -> int:

@@ -17,7 +17,6 @@ from framefuse.graph.ir import Location, Value
 from framefuse.graph.ops import Op
 from framefuse.graph.sizes import Size, Symbol
 
-
 _VECTOR_BYTES = 32  # a row this long fills a vector, so it stays a loop
 
 

@@ -107,7 +107,7 @@ def faults(cases, machine, lanes, batch_type=Batch):
 
 def test_every_elementwise_op_has_a_row():
     names = {op.name for op in ops.OPS.values() if op.kind is ops.Kind.ELEMENTWISE}
-    assert names - {"cast"} <= set(ROWS)
+    assert names - {"cast", "select"} <= set(ROWS)  # lowering turns `select` into a term
     assert all(kernels.supports(*loop) for loop in ufunc_loops())
 
 

@@ -167,8 +167,10 @@ class Machine:
         else:
             handler = getattr(self, f"do_{node.op.name}", self.scalar)
             results = handler(node, *args)
-        kinds = (value.type for value in node.results)
-        typed = [k.cls(r) if isinstance(k, ScalarType) else r for k, r in zip(kinds, results or ())]
+        typed = [
+            item if item is None or not isinstance(v.type, ScalarType) else v.type.cls(item)
+            for v, item in zip(node.results, results or ())
+        ]
         self.bind(node.results, typed)
 
     def call(self, node):

@@ -21,6 +21,7 @@ from framefuse.graph.sizes import Size, Symbol
 LOOP_START = 3
 ACROSS_LANES = 12  # folding the lanes of one accumulator
 PARTIAL_ACCESS = 3  # what a load or store of only some lanes adds
+WORTH_A_BRANCH = 50  # masked work that is skipped when no lane needs it
 SHUFFLED_STEPS = (-1, 2, 3, 4)  # strides that are loaded whole and then permuted
 
 _SCALAR_OP = 0.6

@@ -13,7 +13,7 @@ from framefuse.backends.c.kernels import costs, terms
 from framefuse.backends.c.kernels.flags import FlagWatch
 from framefuse.backends.c.kernels.hoisting import Hoisting, is_worth_keeping
 from framefuse.backends.c.kernels.machine import Machine, this_machine
-from framefuse.backends.c.kernels.reductions import Accumulator, Cascade, Tile
+from framefuse.backends.c.kernels.reductions import Accumulator, Cascade, Extreme, Tile
 from framefuse.backends.c.kernels.schedule import (
     CYCLES_PER_CHUNK,
     MAX_CHUNKS,
@@ -45,6 +45,7 @@ from framefuse.graph.sizes import Size, Symbol
 _SMALL_CYCLES = 2000
 _INLINE_CYCLES = 150
 _UNROLLED_POINTS = 4
+_TILE_IN_REGISTERS = 4  # vectors
 _HEAVY_CYCLES = 60  # a vector's worth of work, from which one masked loop is as fast as two
 
 
@@ -122,6 +123,7 @@ class _Renderer:
         self._root = Scope(self._shared, symbols)
         self._accumulators: dict[Reduce, Accumulator] = {}
         self._cascades: dict[Nest, Cascade] = {}
+        self._stops: dict[Nest, str] = {}
         self._hoisting = Hoisting(self._shared.harmless)
         self._runs = RunWriter(self._accumulators, watch)
         self._first_lane = Symbol("first")  # of the vector or tile that scratch belongs to
@@ -149,20 +151,28 @@ class _Renderer:
         for accumulator in accumulators:
             if accumulator.spans_lanes:
                 accumulator.fold_lanes()
-            self._inspect(accumulator, self._shared.totals[accumulator.reduce][0])
+            self._inspect(accumulator)
 
-    def _inspect(self, accumulator: Accumulator, total: Code) -> None:
+    def _inspect(self, accumulator: Accumulator) -> None:
         if self._watch.inspects:
             with accumulator.each_slot():
-                self._watch.inspect(accumulator.scope.child(), total, accumulator.dtype)
+                self._watch.inspect(
+                    accumulator.scope.child(), accumulator.state[0], accumulator.dtype
+                )
 
     @contextlib.contextmanager
     def _accumulating(self, nest: Nest, accumulators: Sequence[Accumulator]) -> Iterator[None]:
         for accumulator in accumulators:
-            accumulator.declare()
+            accumulator.declare(nest.chains)
         if nest.sum_block is not None:
             self._cascades[nest] = Cascade([a for a in accumulators if is_float_sum(a.reduce)])
+        if nest.stops_early:
+            self._stops[nest] = self.writer.fresh("decided", "label")
         yield
+        if nest.stops_early:
+            self.writer.line(f"{self._stops[nest]}:;")
+        for accumulator in accumulators:
+            accumulator.settle()
         if nest.sum_block is not None:
             self._cascades[nest].finish()
 
@@ -205,7 +215,7 @@ class _Renderer:
                     self._levels(nest, len(levels), at)
             for accumulator in accumulators:
                 accumulator.hand_in()
-                self._inspect(accumulator, accumulator.state[0])
+                self._inspect(accumulator)
         for accumulator in accumulators:
             accumulator.collect(chunks)
 
@@ -222,6 +232,9 @@ class _Renderer:
             self._cascades[nest].start_block()
         if depth == len(nest.levels):
             self._body(nest, place)
+            if nest.stops_early and isinstance(reduce := nest.body[0], Reduce):
+                decided = self._accumulators[reduce].is_decided()
+                self.writer.line(f"if ({decided}) goto {self._stops[nest]};")
             return
         level = nest.levels[depth]
         self._hoist(nest, depth, place)
@@ -229,7 +242,7 @@ class _Renderer:
             self._sweep(nest, nest.loop, place, lambda inner: self._levels(nest, depth + 1, inner))
             return
         extent = level.axis.extent
-        if isinstance(extent, int) and extent <= _UNROLLED_POINTS and not nest.children:
+        if isinstance(extent, int) and extent <= _UNROLLED_POINTS and _is_short(nest):
             self.writer.line(f'_Pragma("GCC unroll {_UNROLLED_POINTS}")')
         with self.writer.count(*place.range(level.axis), level.size, "i") as position:
             self._levels(nest, depth + 1, self._enter(level, position, place))
@@ -254,7 +267,7 @@ class _Renderer:
                     vectors.c_type(BOOL), f"ff_vfirst_{vectors.signed}({active})", "tail"
                 )
             if tile is not None:
-                writer.line(f"int64_t {tile.slot} = (uint64_t)({position} - {start}) / {count};")
+                writer.line(f"int64_t slot = (uint64_t)({position} - {start}) / {count};")
             symbols = {axis.index: position, self._first_lane: position if tile is None else start}
             lanes = Lanes(axis.index, vectors, active, tail, refills)
             inside(attrs.evolve(place.inside(symbols, lanes=lanes), tile=None, tiled=None))
@@ -267,6 +280,8 @@ class _Renderer:
                 )
             return
         if has_whole:
+            if tile and tile.length <= _TILE_IN_REGISTERS and len(found) < _HEAVY_CYCLES / 4:
+                writer.line(f'_Pragma("GCC unroll {_TILE_IN_REGISTERS}")')
             with writer.block(f"for (; {position} + {count} <= {stop}; {position} += {count})"):
                 vector(count)
         if rest != 0:
@@ -297,7 +312,7 @@ class _Renderer:
         tile, tiled = place.tile, place.tiled
         assert tile and tiled and tiled.lanes and tiled.vectors
         home = place.scope.child(lanes=Lanes(tiled.lanes.index, tiled.vectors, 0))
-        arrays = [f"{home.array(t.dtype, True, tile.length, 'kept')}[{tile.slot}]" for t in kept]
+        arrays = [f"{home.array(t.dtype, True, tile.length, 'kept')}[slot]" for t in kept]
 
         def fill(inner: _Place) -> None:
             for term, element in zip(kept, arrays):
@@ -331,7 +346,7 @@ class _Renderer:
         assert nest.lanes is not None and nest.vectors is not None
         (start, stop), count = place.range(nest.lanes), nest.vectors.count
         used = self.writer.let("int64_t", f"({stop} - {start} + {count - 1}) / {count}", "used")
-        tile = Tile("slot", nest.levels[-1].size // count, used)
+        tile = Tile(nest.levels[-1].size // count, used)
         return attrs.evolve(place, tile=tile, tiled=nest)
 
     def _declare_scratch(self, nest: Nest, place: _Place) -> None:
@@ -357,14 +372,21 @@ class _Renderer:
 
 
 def _accumulator(reduce: Reduce, nest: Nest, place: _Place) -> Accumulator:
-    """Counts, and folds in order, keep a scalar though their points are the lanes of vectors."""
-    own_lanes = nest.lanes is not None
-    if own_lanes and (nest.loop.ordered or terms.counted_mask(reduce) is not None):
-        return Accumulator(reduce, nest.axes, place.scope, None, spans_lanes=False)
-    owner, scope = nest if own_lanes else place.tiled, place.scope
+    scope, owner = place.scope, place.tiled
+    if nest.lanes is not None and not terms.keeps_scalar(reduce, nest.loop, nest.axes):
+        owner = nest
     if owner is not None and owner.lanes is not None and owner.vectors is not None:
         scope = scope.child(lanes=Lanes(owner.lanes.index, owner.vectors, owner.vectors.count))
-    return Accumulator(reduce, nest.axes, scope, place.tile, spans_lanes=own_lanes)
+    elif scope.lanes is not None:
+        scope = scope.child(lanes=Lanes(scope.lanes.index, scope.vectors, scope.vectors.count))
+    if reduce.position is None:
+        return Accumulator(reduce, scope, place.tile, owner is nest)
+    in_order = terms.positions_grow(reduce, nest.loop, nest.axes)
+    return Extreme(reduce, scope, place.tile, owner is nest, in_order)
+
+
+def _is_short(nest: Nest) -> bool:
+    return not nest.children and nest.cycles_per_point < _HEAVY_CYCLES / 2
 
 
 def _masks_are_free(nest: Nest, items: Sequence[Term | Store | Reduce]) -> bool:

@@ -42,6 +42,8 @@ _TILE_SCRATCH_BYTES = 1 << 19
 _TRANSPOSE_TILE = 32
 _CACHE_LINE = 64
 _FEW_POINTS = 16
+_LIGHT_CYCLES = 10  # a loop that does less in a pass waits for its accumulators
+_CHAINS = 3
 
 
 class Step(enum.Enum):
@@ -68,6 +70,8 @@ class Nest:
         of statements inside loops over that.
     shared: how many of the first levels are shared out among threads.
     sum_block: the level before which float sums set their accumulators aside.
+    chains: how many accumulators take turns for each reduction.
+    stops_early: whether it ends as soon as its one reduction is decided.
     cost: cycles in all, with the enclosing loops. `runs` is how often it starts.
     """
 
@@ -79,6 +83,8 @@ class Nest:
     vectors: Vectors | None = None
     shared: int = 0
     sum_block: int | None = None
+    chains: int = 1
+    stops_early: bool = False
     cost: float = 0
     runs: float = 1
 
@@ -182,7 +188,7 @@ class _Scheduler:
     def _vectorised(self, loop: Loop, lanes: Axis) -> Nest | None:
         survey = self._survey(loop)
         vectors = Vectors(
-            self._machine, terms.lane_width(loop, lanes.index, self._rewrites_indices)
+            self._machine, terms.lane_width(loop, survey.axes, lanes.index, self._rewrites_indices)
         )
         place = survey.axes.index(lanes)
         before, after = survey.axes[:place], survey.axes[place + 1 :]
@@ -267,8 +273,13 @@ class _Scheduler:
             if nest.lanes.extent % nest.vectors.count != 0:
                 accesses = sum(isinstance(item, Load | Store) for item in (*own_terms, *own))
                 nest.cost += rows * accesses * costs.PARTIAL_ACCESS
-        if not loop.ordered and not outer.in_tile and any(map(is_float_sum, own)):
-            _block_sums(nest)
+        if outer.vectors is None and points / nest.runs >= _FEW_POINTS:
+            nest.stops_early = terms.can_stop_early(loop, nest.axes)
+        if not loop.ordered and not outer.in_tile:
+            if nest.cost / points < _LIGHT_CYCLES and points / nest.runs >= _FEW_POINTS:
+                nest.chains = _CHAINS
+            if any(map(is_float_sum, own)):
+                _block_sums(nest)
         return nest
 
 
@@ -332,8 +343,8 @@ def _block_sums(nest: Nest) -> None:
     for depth in reversed(range(len(nest.levels))):
         level = nest.levels[depth]
         trips = _most_trips(nest.levels, depth)
-        if additions * trips > _SUM_BLOCK:
-            block = _SUM_BLOCK // additions
+        if additions * trips > _SUM_BLOCK * nest.chains:
+            block = _SUM_BLOCK * nest.chains // additions
             if block > 1 and level.step is not Step.TILE:
                 nest.levels.insert(depth, Level(Step.TILE, level.axis, block * level.size))
             nest.sum_block = depth + 1

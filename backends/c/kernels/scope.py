@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from framefuse.backends.c.kernels import elementwise, memory, terms
+from framefuse.backends.c.kernels import costs, elementwise, memory, terms
 from framefuse.backends.c.kernels.elementwise import BOOL, CALL, Row
 from framefuse.backends.c.kernels.machine import Machine
 from framefuse.backends.c.kernels.spelling import DType, Literal, c_type, constant, render_size
@@ -103,7 +103,7 @@ class Scope:
         self.loads_in_range = True
         self.certain: frozenset[Term] = frozenset()
         self._lane: tuple[Vectors, object] | None = None
-        self._guarded: dict[tuple[str, bool], Scope] = {}
+        self._guarded: dict[str, Scope] = {}
         self._silenced: dict[str, Code] = {}
 
     def child(self, symbols: Mapping[Symbol, str] | None = None, **changes: Any) -> Scope:
@@ -117,15 +117,42 @@ class Scope:
 
     def under(self, mask: str, in_range: bool = False) -> Scope:
         """The same block, for terms that are needed only in the lanes of a mask."""
-        if (mask, in_range) not in self._guarded:
-            guard = self.let(f"({self.mask} & {mask})" if self.mask else mask, BOOL, True).text
-            self._guarded[mask, in_range] = self.child(
-                guard=guard,
+        if mask not in self._guarded:
+            self._guarded[mask] = self.child(
+                guard=self.let(f"({self.mask} & {mask})" if self.mask else mask, BOOL, True).text,
                 condition=None if self.guard else mask,
                 unguarded=self.unguarded,
-                loads_in_range=in_range and self.loads_in_range,
             )
-        return self._guarded[mask, in_range]
+        scope = copy.copy(self._guarded[mask])
+        scope.loads_in_range = in_range and self.loads_in_range
+        return scope
+
+    def evaluate_under(self, mask: str, roots: Sequence[Term], in_range: bool = False) -> bool:
+        """If that takes long, evaluate terms under a mask, in a block that runs only if some lane
+        needs them. Returns whether it did.
+        """
+        assert self.lanes is not None
+        guarded = self.under(mask, in_range)
+        pending = terms.walk(roots, lambda term: term.operands, guarded.values)
+        cycles = sum(costs.term_cost(term, self.vectors, self.lanes.index) for term in pending)
+        if cycles < costs.WORTH_A_BRANCH or any(isinstance(term, Running) for term in pending):
+            return False
+        kept = {term: self.variable(term) for term in roots if term not in guarded.values}
+        with self.writer.block(f"if ({self.vectors.any(mask)})"):
+            self.child().under(mask, in_range).assign(kept)
+        guarded.values.update(kept)
+        return True
+
+    def variable(self, term: Term) -> Code:
+        """A place for the term, to carry it out of a block."""
+        varies = self.varies(term)
+        zero = "{0}" if varies else constant(0, term.dtype)
+        return Code(self.writer.let(self.c_type(term.dtype, varies), zero), varies)
+
+    def assign(self, variables: Mapping[Term, Code]) -> None:
+        for term, variable in variables.items():
+            value = self.vector(term) if variable.is_vector else self.value(term).text
+            self.writer.line(f"{variable.text} = {value};")
 
     @property
     def vectors(self) -> Vectors:
@@ -329,25 +356,24 @@ class Scope:
 
     def _select(self, term: Select) -> Code:
         test, then, otherwise = term.operands
-        condition, varies = self.value(test), self.varies(term)
+        condition = self.value(test)
         self.share([then], [otherwise])
         if condition.is_vector:
             opposite = f"(({self.vectors.c_type(BOOL)})~{condition.text})"
             first = self._arm(then, condition.text, term.in_range)
             second = self._arm(otherwise, opposite, term.in_range)
             return self.refill(self.where(condition, first, second, term.dtype), term.dtype)
-        result = self.writer.fresh("t", self.c_type(term.dtype, varies))
-        self.writer.line(f"{self.c_type(term.dtype, varies)} {result};")
+        result = self.variable(term)
         for header, arm in ((f"if ({condition.text})", then), ("else", otherwise)):
             with self.writer.block(header):
-                inner = self.child()
-                value = inner.vector(arm) if varies else inner.value(arm).text
-                self.writer.line(f"{result} = {value};")
-        return Code(result, varies)
+                self.child().assign({arm: result})
+        return result
 
     def _arm(self, term: Term, mask: str, in_range: bool) -> Code:
-        unconditional = term in self.values or term in self.shared.harmless
-        return (self if unconditional else self.under(mask, in_range)).value(term)
+        if term in self.values or term in self.shared.harmless:
+            return self.value(term)
+        self.evaluate_under(mask, [term], in_range)
+        return self.under(mask, in_range).value(term)
 
     def refill(self, code: Code, dtype: DType) -> Code:
         """Make the lanes past the end of the loop repeat the first."""

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
-from framefuse.backends.c.kernels import costs, memory, terms
+from framefuse.backends.c.kernels import memory, terms
 from framefuse.backends.c.kernels.flags import FlagWatch
 from framefuse.backends.c.kernels.reductions import Accumulator
 from framefuse.backends.c.kernels.scope import Scope
-from framefuse.backends.c.kernels.spelling import constant
 from framefuse.backends.c.kernels.writer import Code
-from framefuse.backends.plan.kernel import Reduce, Store, Term
-
-_SKIPPED_CYCLES = 30  # work that is worth a branch, in case no lane needs it
+from framefuse.backends.plan.kernel import Reduce, Running, Select, Store, Term, walk_terms
 
 
 @attrs.frozen
@@ -26,22 +25,53 @@ class RunWriter:
     def write(self, run: Sequence[Store | Reduce], scope: Scope) -> None:
         certain = [term for statement in run for term in terms.certain_terms(statement)]
         scope.certain = frozenset(terms.walk(certain, terms.certain_operands))
-        common = run[0].where if all(each.where is run[0].where for each in run) else None
-        with _only_where(common, scope, run, may_skip=True) as inner:
-            waiting = []
-            for statement in run:
-                where = None if common else statement.where
-                if isinstance(statement, Reduce):
-                    with _only_where(where, inner, [statement]) as place:
-                        self.accumulators[statement].fold(place)
-                else:
-                    waiting.append((statement, where, _prepare(statement, where, inner)))
-            for store, where, kept in waiting:
-                with _only_where(where, inner, []) as place:
-                    place.values.update(kept)
+        if run[0].where is not None and all(each.where is run[0].where for each in run):
+            if not (condition := scope.value(run[0].where)).is_vector:
+                with scope.writer.block(f"if ({condition.text})"):
+                    self._write(run, scope.child(), holds=run[0].where)
+                return
+        self._write(run, scope)
+
+    def _write(
+        self, run: Sequence[Store | Reduce], scope: Scope, holds: Term | None = None
+    ) -> None:
+        kept: dict[Term | None, dict[Term, Code]] = defaultdict(dict)
+        skippable: dict[Term | None, bool] = {}
+        stores = []
+        for statement in run:
+            where = None if statement.where is holds else statement.where
+            if where is not None and where not in skippable:
+                skippable[where] = _evaluate_together(where, run, scope)
+            if isinstance(statement, Reduce):
+                with _only_where(where, scope, statement.terms) as place:
+                    self.accumulators[statement].fold(place)
+            else:
+                kept[where] |= _prepare(statement, where, scope)
+                stores.append((where, statement))
+        for where, group in itertools.groupby(stores, lambda pair: pair[0]):
+            with _only_where(where, scope, (), skippable.get(where, False)) as place:
+                place.values.update(kept[where])
+                for _, store in group:
                     value = place.value(store.value)
                     self.watch.inspect(place, value, store.value.dtype)
                     memory.store(place, store, value)
+
+
+def _evaluate_together(where: Term, run: Sequence[Store | Reduce], scope: Scope) -> bool:
+    """Give all that depends on one mask a single branch, if it is worth one."""
+    condition = scope.value(where)
+    if not condition.is_vector:
+        return False
+    roots = [statement.value for statement in run if statement.where is where]
+    roots += [
+        term.operands[1]
+        for term in terms.walk((each.value for each in run), terms.certain_operands, scope.values)
+        if isinstance(term, Select) and term.operands[0] is where
+    ]
+    if any(isinstance(term, Running) for term in walk_terms(roots)):
+        return False
+    scope.share(roots)
+    return scope.evaluate_under(condition.text, roots)
 
 
 def _prepare(store: Store, where: Term | None, scope: Scope) -> dict[Term, Code]:
@@ -53,40 +83,28 @@ def _prepare(store: Store, where: Term | None, scope: Scope) -> dict[Term, Code]
         ]
     needed, kept = [*indices, store.value], {}
     if where is not None and not scope.value(where).is_vector:
-        kept = {term: _variable(scope, term) for term in needed}
-    with _only_where(where, scope, [store]) as inner:
+        kept = {term: scope.variable(term) for term in needed}
+    with _only_where(where, scope, store.terms) as inner:
         inner.evaluate(needed)
-        for term, variable in kept.items():
-            value = inner.vector(term) if variable.is_vector else inner.value(term).text
-            scope.writer.line(f"{variable.text} = {value};")
+        inner.assign(kept)
     return kept
-
-
-def _variable(scope: Scope, term: Term) -> Code:
-    varies = scope.varies(term)
-    zero = "{0}" if varies else constant(0, term.dtype)
-    return Code(scope.writer.let(scope.c_type(term.dtype, varies), zero), varies)
 
 
 @contextlib.contextmanager
 def _only_where(
-    where: Term | None, scope: Scope, run: Sequence[Store | Reduce], may_skip: bool = False
+    where: Term | None, scope: Scope, needed: Sequence[Term], branch: bool = False
 ) -> Iterator[Scope]:
     if where is None:
         yield scope
         return
     condition = scope.value(where)
-    roots = [term for statement in run for term in statement.terms]
-    scope.share(roots)
+    scope.share(needed)
     if not condition.is_vector:
         with scope.writer.block(f"if ({condition.text})"):
             yield scope.child()
-        return
-    assert scope.lanes is not None
-    pending = terms.walk(roots, lambda term: term.operands, scope.values) if may_skip else []
-    cycles = sum(costs.term_cost(term, scope.vectors, scope.lanes.index) for term in pending)
-    if cycles < _SKIPPED_CYCLES:
+    elif branch:
+        guarded = scope.under(condition.text)
+        with scope.writer.block(f"if ({scope.vectors.any(condition.text)})"):
+            yield guarded.child()
+    else:
         yield scope.under(condition.text)
-        return
-    with scope.writer.block(f"if ({scope.vectors.any(condition.text)})"):
-        yield scope.child().under(condition.text)

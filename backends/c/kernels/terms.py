@@ -123,6 +123,39 @@ def counted_mask(statement: object) -> Term | None:
     return value.operands[0] if is_cast and value.operands[0].dtype == BOOL else None
 
 
+def positions_grow(reduce: Reduce, loop: Loop, axes: Sequence[Axis]) -> bool:
+    """Whether positions start at zero and rise with the one axis that is left of the loop's."""
+    if reduce.position is None or reduce.where is not None or len(axes) != 1:
+        return False
+    index = axes[0].index
+    merged = {axis.index: 0 for axis in loop.axes if axis.index is not index}
+    return sizes.substitute(reduce.position, merged) == index
+
+
+def keeps_scalar(statement: Store | Reduce, loop: Loop, axes: Sequence[Axis]) -> bool:
+    """Whether this is a reduction of the loop that needs no vector of its own, when the loop's
+    points are the lanes: a count, a fold in order, or the position of an extreme byte.
+    """
+    if not isinstance(statement, Reduce) or statement not in loop.body:
+        return False
+    searches = statement.value.dtype.itemsize == 1 and positions_grow(statement, loop, axes)
+    return searches or loop.ordered or counted_mask(statement) is not None
+
+
+def is_decisive(reduce: Reduce) -> bool:
+    """Whether the first value that is not the identity settles it, as in `any` and `all`."""
+    name = reduce.combine.name
+    return reduce.value.dtype == BOOL and not name.endswith(("xor", "equal"))
+
+
+def can_stop_early(loop: Loop, axes: Sequence[Axis]) -> bool:
+    reduce = loop.body[0] if len(loop.body) == 1 else None
+    if not isinstance(reduce, Reduce) or not is_decisive(reduce):
+        return False
+    first_wins = reduce.position is None or positions_grow(reduce, loop, axes)
+    return first_wins and not any(map(signals, walk_terms(reduce.terms)))
+
+
 def packing_count(offset: Size, index: Symbol) -> Indirect | None:
     """The running count of a mask, if the offset moves one element with it, and only with it."""
     moving = [
@@ -208,18 +241,19 @@ def rewrites_indices(kernel: Kernel) -> bool:
     return bool(sources) and (kernel.may_overlap or any(s.array in sources for s in stores))
 
 
-def lane_width(loop: Loop, index: Symbol, with_indices: bool) -> int:
+def lane_width(loop: Loop, axes: Sequence[Axis], index: Symbol, with_indices: bool) -> int:
     """The bytes in a lane that can hold all that varies with one of the loop's indices."""
     roots: list[Term] = []
     widths = [1]
     for statement in leaves(loop):
-        value = (statement in loop.body and counted_mask(statement)) or statement.value
+        is_scalar = keeps_scalar(statement, loop, axes)
+        value = (counted_mask(statement) if is_scalar else None) or statement.value
         roots += [value] if statement.where is None else [value, statement.where]
         widths.append(narrowest_lane(value.dtype))
         if isinstance(statement, Store):
             indices = indirect_terms(statement.offset)
             roots += [term for term in indices if with_indices or not is_cheap_by_lane(term)]
-        elif statement.position is not None:
+        elif statement.position is not None and not is_scalar:
             widths.append(_size_width(statement.position))
     found = walk(roots, lambda term: vector_operands(term, index) if index in term.symbols else ())
     return max([*widths, *map(_width, found)])
@@ -229,7 +263,7 @@ def _width(term: Term) -> int:
     """An int64 that is known to be small may be held in 32 bits."""
     dtype: DType = term.dtype
     if isinstance(term, Compute) and term.op.name in DIVISIONS:
-        return max(4, narrowest_lane(dtype))
+        return max(2, narrowest_lane(dtype))
     if dtype.kind != "i" or dtype.itemsize < 8:
         return narrowest_lane(dtype)
     if isinstance(term, Index):

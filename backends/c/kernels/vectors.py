@@ -48,6 +48,7 @@ _APPROXIMATED = frozenset(
 ROWS: Mapping[str, Row] = {
     **{name: {"f": _CALL} for name in _APPROXIMATED},
     "exp": {"fc": _CALL},
+    "log": {"fc": _CALL},
     "add": {"b": _OR, "iuf": "({0} + {1})", "c": _CALL},
     "subtract": {"iuf": "({0} - {1})", "c": _CALL},
     "multiply": {"b": _AND, "iuf": "({0} * {1})", "c": _CALL},
@@ -63,7 +64,7 @@ ROWS: Mapping[str, Row] = {
     "square": {"iufc": _CALL},
     "cube": {"c": _CALL},
     "reciprocal": {"f": "(1 / {0})"},
-    "sqrt": {"f": _CALL},
+    "sqrt": {"fc": _CALL},
     "conjugate": {"iuf": _SAME, "c": _CALL},
     "minimum": {"b": _AND, "e": "ff_vminimum_{t}({1}, {0})", "iuf": _CALL},
     "maximum": {"b": _OR, "e": "ff_vmaximum_{t}({1}, {0})", "iuf": _CALL},
@@ -120,7 +121,7 @@ _SHIFTS = {"left_shift": "<<", "right_shift": ">>"}
 
 def is_approximated(op: Op, dtype: DType) -> bool:
     if dtype.kind == "c":
-        return op.name in ("exp", "absolute")
+        return op.name in ("exp", "log", "sqrt", "absolute")
     return dtype.kind == "f" and op.name in _APPROXIMATED
 
 

@@ -1,6 +1,6 @@
 #define FF_INLINE static inline __attribute__((always_inline))
 #define FF_OUTLINE static __attribute__((noinline, unused))
-#define FF_RARELY(condition) __builtin_expect(!!(condition), 0)
+#define FF_RARELY(condition) __builtin_expect_with_probability(!!(condition), 0, 0.9999)
 #ifndef __clang__
 #define FF_PERMUTE __builtin_shuffle
 #define FF_X86(builtin, portable) __builtin_ia32_##builtin

@@ -47,6 +47,13 @@ FF_INLINE V ff_vcompress_T(V v, M mask) { return ff_vrepack_T(v, mask, 1); }
 
 FF_INLINE V ff_vexpand_T(V v, M mask) { return ff_vrepack_T(v, mask, 0); }
 
+// for u16
+
+FF_INLINE V ff_vmultiply_high_T(V a, V b) {
+  __asm__("vpmulhuw %2, %1, %0" : "=x"(a) : "x"(a), "x"(b));
+  return a;
+}
+
 // for u32 u64
 
 FF_INLINE ff_vector_u64 ff_vmultiply_low_T(V a, V b) {

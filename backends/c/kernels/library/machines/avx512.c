@@ -69,6 +69,13 @@ FF_INLINE V ff_vmaximum_T(V a, V b) {
   return a;
 }
 
+// for u16
+
+FF_INLINE V ff_vmultiply_high_T(V a, V b) {
+  __asm__("vpmulhuw %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+}
+
 // for u32 u64
 
 FF_INLINE ff_vector_u64 ff_vmultiply_low_T(V a, V b) {

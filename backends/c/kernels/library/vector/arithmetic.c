@@ -30,7 +30,7 @@ FF_INLINE V ff_vright_shift_T(V a, V count) {
 /* Division by a number that a loop does not change is a multiplication (Granlund and
    Montgomery, "Division by invariant integers using multiplication", figure 4.1). */
 
-// for u32 u64
+// for u16 u32 u64
 
 typedef struct { T multiplier; int first, second; } ff_divider_T;
 
@@ -52,7 +52,14 @@ FF_INLINE ff_divider_T ff_make_divider_T(T divisor) {
 
 FF_INLINE V ff_vquotient_T(V a, ff_divider_T by) {
   V high = ff_vmultiply_high_T(a, ALL(by.multiplier));
-  return (((a - high) >> by.first) + high) >> by.second;
+  return (((a - high) >> (T)by.first) + high) >> (T)by.second;
+}
+
+// for u16
+
+FF_INLINE V ff_vmultiply_high_T(V a, V b) {
+  for (int lane = 0; lane < LANES; lane++) a[lane] = (uint32_t)a[lane] * b[lane] >> 16;
+  return a;
 }
 
 // for u32
@@ -70,7 +77,7 @@ FF_INLINE V ff_vmultiply_high_T(V a, V b) {
   return ff_vmultiply_low_T(a >> 32, b >> 32) + (middle >> 32) + (carry >> 32);
 }
 
-// for i32 i64
+// for i16 i32 i64
 
 /* For a positive divisor. The floor of a / b is ~(~a / b) where a is negative. */
 FF_INLINE V ff_vquotient_T(V a, ff_divider_U by) {

@@ -74,18 +74,52 @@ FF_INLINE M ff_vnot_equal_T(V a, V b) { return ~ff_vequal_T(a, b); }
 
 FF_INLINE M ff_vnonzero_T(V a) { return ff_vnot_equal_T(a, (V){0}); }
 
-FF_OUTLINE V ff_vexp_T(V a) {
-  M usual = ff_vless_R(a.re, ff_vsplat_R(80)) & ff_visfinite_R(a.im);
-  M odd = ~(usual | (ff_visnan_R(a.re) & ff_visnan_R(a.im)));
-  V z = ff_vwhere_T(odd, (V){0}, a);
-  VR size = ff_vexp_R(z.re);
-  z = (V){size * ff_vcos_R(z.im), size * ff_vsin_R(z.im)};
+/* As `ff_vpatch` for real numbers. */
+FF_INLINE V ff_vpatch_T(M odd, V result, V a, _Complex R (*scalar)(_Complex R)) {
   for (uint64_t bits = ff_vbits_S(odd); FF_RARELY(bits); bits &= bits - 1) {
     int lane = __builtin_ctzll(bits);
-    _Complex R exact = LIBM(cexp)(__builtin_complex(a.re[lane], a.im[lane]));
-    z.re[lane] = __real__ exact, z.im[lane] = __imag__ exact;
+    _Complex R exact = scalar(__builtin_complex(a.re[lane], a.im[lane]));
+    result.re[lane] = __real__ exact, result.im[lane] = __imag__ exact;
   }
-  return z;
+  return result;
+}
+
+/* Neither usual nor all NaN. */
+FF_INLINE M ff_vodd_T(M usual, V a) { return ~(usual | (ff_visnan_R(a.re) & ff_visnan_R(a.im))); }
+
+/* Whether the squares of the parts are in range, and not both zero. */
+FF_INLINE M ff_vmoderate_T(V a) {
+  R limit = BITS == 32 ? 0x1p50 : 0x1p480;
+  VR large = ff_vmaximum_R(ff_vfabs_R(a.re), ff_vfabs_R(a.im));
+  return ff_vabove_R(large, 1 / limit) & ff_vless_R(large, ff_vsplat_R(limit));
+}
+
+FF_OUTLINE V ff_vexp_T(V a) {
+  M odd = ff_vodd_T(ff_vless_R(a.re, ff_vsplat_R(80)) & ff_visfinite_R(a.im), a);
+  V z = ff_vwhere_T(odd, (V){0}, a);
+  VR size = ff_vexp_R(z.re);
+  return ff_vpatch_T(odd, (V){size * ff_vcos_R(z.im), size * ff_vsin_R(z.im)}, a, LIBM(cexp));
+}
+
+FF_OUTLINE V ff_vlog_T(V a) {
+  M odd = ff_vodd_T(ff_vmoderate_T(a), a);
+  V z = ff_vwhere_T(odd, ALL((T){1, 0}), a);
+  VR x = ff_vfabs_R(z.re), y = ff_vfabs_R(z.im);
+  VR large = ff_vmaximum_R(x, y), small = ff_vminimum_R(x, y);
+  VR norm = ff_vfma_R(large, large, small * small);
+  /* Near the unit circle, what the norm lost in rounding matters. */
+  VR lost = ff_vfma_R(large, large, -norm) + small * small;
+  VR size = ff_vusual_log_R(norm, lost / norm) / 2;
+  return ff_vpatch_T(odd, (V){size, ff_vusual_arctan2_R(z.im, z.re)}, a, LIBM(clog));
+}
+
+FF_OUTLINE V ff_vsqrt_T(V a) {
+  M odd = ff_vodd_T(ff_vmoderate_T(a), a), left = ff_vsignbit_R(a.re);
+  V z = ff_vwhere_T(odd, ALL((T){1, 0}), a);
+  VR size = ff_vsqrt_R(ff_vfma_R(z.re, z.re, z.im * z.im));
+  VR large = ff_vsqrt_R((size + ff_vfabs_R(z.re)) / 2), small = ff_vfabs_R(z.im) / (2 * large);
+  V root = {ff_vwhere_R(left, small, large), ff_vcopysign_R(ff_vwhere_R(left, large, small), z.im)};
+  return ff_vpatch_T(odd, root, a, LIBM(csqrt));
 }
 
 // for c128

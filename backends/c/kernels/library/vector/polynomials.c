@@ -37,6 +37,13 @@ FF_INLINE V ff_vatan_polynomial_T(V x) {
   return ff_vhorner_T(x, c, 5);
 }
 
+/* asin(s) = s + s^3 p(s^2) */
+FF_INLINE V ff_vasin_polynomial_T(V x) {
+  static const T c[] = {
+    0.038085025, 0.026554542, 0.04500138, 0.07498855, 0.16666673};
+  return ff_vhorner_T(x, c, 5);
+}
+
 /* erf(x) = x + x p(x^2) */
 FF_INLINE V ff_verf_polynomial_T(V x) {
   static const T c[] = {
@@ -94,6 +101,16 @@ FF_INLINE V ff_vatan_polynomial_T(V x) {
     0.05866471906092527, -0.06665049704388794, 0.07692198195142554, -0.09090904357383156,
     0.11111110989760273, -0.14285714284100604, 0.19999999999991566, -0.33333333333333326};
   return ff_vpaired_horner_T(x, c, 12);
+}
+
+/* asin(s) = s + s^3 p(s^2) */
+FF_INLINE V ff_vasin_polynomial_T(V x) {
+  static const T c[] = {
+    0.028757851367421566, -0.014851887071247204, 0.01740087944269402, 0.005457506718640358,
+    0.01032281435018578, 0.011479177415184906, 0.013971212973552933, 0.017352392720869973,
+    0.02237217294214989, 0.030381944138531247, 0.04464285714635543, 0.07499999999998433,
+    0.16666666666666669};
+  return ff_vpaired_horner_T(x, c, 13);
 }
 
 /* erf(x) = x + x p(x^2) */

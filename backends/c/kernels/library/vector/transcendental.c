@@ -47,12 +47,17 @@ FF_INLINE V ff_vusual_exp_T(V x) {
 }
 
 /* Results that underflow to zero are not computed, since some processors are slow at that. */
-FF_INLINE V ff_vexp_T(V x) {
+FF_OUTLINE V ff_vextreme_exp_T(V x) {
   M odd = ff_vabove_T(x, BITS == 32 ? 88.7 : 709.7);
   T least = BITS == 32 ? -104 : -746;
   M settled = odd | ff_vless_T(x, ALL(least));
   V result = ff_vwhere_T(settled, ALL(0), ff_vusual_exp_T(ff_vwhere_T(settled, ALL(0), x)));
   return ff_vpatch_T(odd, result, x, LIBM(exp));
+}
+
+FF_INLINE V ff_vexp_T(V x) {
+  M extreme = ff_vabove_T(ff_vfabs_T(x), BITS == 32 ? 88.7 : 709.7);
+  return FF_RARELY(ff_vany_S(extreme)) ? ff_vextreme_exp_T(x) : ff_vusual_exp_T(x);
 }
 
 FF_OUTLINE V ff_vexp2_T(V x) {
@@ -133,22 +138,23 @@ FF_INLINE V ff_vlong_log_T(V x, V *tail) {
   return sum;
 }
 
-/* The extra bits make the logarithm of a power of the base come out whole. */
-FF_INLINE V ff_vscaled_log_T(V x, T scale, T scale_tail, T (*scalar)(T)) {
+/* Scales come with their tails, so that the logarithm of a power of the base comes out whole. */
+FF_INLINE V ff_vscaled_log_T(V x, T of_e, T of_e_tail, T of_2, T of_2_tail, T (*scalar)(T)) {
   M odd = ff_vodd_logarithm_T(x);
-  V tail, head = ff_vlong_log_T(ff_vwhere_T(odd, ALL(1), x), &tail);
-  V small = ff_vfma_T(head, ALL(scale_tail), tail * scale);
-  return ff_vpatch_T(odd, ff_vfma_T(head, ALL(scale), small), x, scalar);
+  V n, f = ff_vreduce_log_T(ff_vwhere_T(odd, ALL(1), x), &n);
+  V small = ff_vfma_T(ff_vlog_excess_T(f), ALL(of_e), ff_vfma_T(f, ALL(of_e_tail), n * of_2_tail));
+  return ff_vpatch_T(odd, ff_vfma_T(n, ALL(of_2), ff_vfma_T(f, ALL(of_e), small)), x, scalar);
 }
 
 FF_OUTLINE V ff_vlog2_T(V x) {
   T tail = ff_tail_T(1.4426950408889634, 2.0355273740931033e-17);
-  return ff_vscaled_log_T(x, 1.4426950408889634, tail, LIBM(log2));
+  return ff_vscaled_log_T(x, 1.4426950408889634, tail, 1, 0, LIBM(log2));
 }
 
 FF_OUTLINE V ff_vlog10_T(V x) {
   T tail = ff_tail_T(0.4342944819032518, 1.098319650216765e-17);
-  return ff_vscaled_log_T(x, 0.4342944819032518, tail, LIBM(log10));
+  T of_2_tail = ff_tail_T(0.3010299956639812, -2.8037281277851704e-18);
+  return ff_vscaled_log_T(x, 0.4342944819032518, tail, 0.3010299956639812, of_2_tail, LIBM(log10));
 }
 
 FF_INLINE V ff_vusual_log1p_T(V x) {
@@ -211,11 +217,21 @@ FF_OUTLINE V ff_vpower_T(V x, V y) {
   return ff_vpatch2_T(odd, ff_vwhere_T(flips, -size, size), x, y, LIBM(pow));
 }
 
+/* A third of the bits gives r, the reciprocal root, to 4%. Each step takes the error to its
+   fourth power, and a last one of Newton's rounds the root itself. */
 FF_OUTLINE V ff_vcbrt_T(V x) {
   M zero = ff_vequal_T(x, ALL(0)), odd = ff_vodd_logarithm_T(ff_vfabs_T(x)) & ~zero;
   V a = ff_vwhere_T(odd | zero, ALL(1), ff_vfabs_T(x));
-  V root = ff_vusual_exp_T(ff_vusual_log_T(a, ALL(-0.0)) * (T)(1.0 / 3));
-  root = ff_vfma_T(a / (root * root) - root, ALL(1.0 / 3), root);
+  VU third = (VU)((ff_vector_u32)((VU)a >> (BITS - 16)) * 0x5555);
+  V r = (V)((U)(BITS == 32 ? 0x54a21d2a : 0x553ea00000000000) - (third << (BITS - 32)));
+  for (int step = 0; step < BITS / 32; step++) {
+    V e = ff_vfma_T(-a * r, r * r, ALL(1));
+    V series = ff_vfma_T(ff_vfma_T(e, ALL(14.0 / 81), ALL(2.0 / 9)), e, ALL(1.0 / 3));
+    r = ff_vfma_T(r * e, series, r);
+  }
+  V root = a * r * r, square = root * root;
+  V excess = ff_vfma_T(ff_vfma_T(root, root, -square), root, ff_vfma_T(square, root, -a));
+  root = ff_vfma_T(excess * r, r * (T)(-1.0 / 3), root);
   return ff_vpatch_T(odd, ff_vwhere_T(zero, x, ff_vcopysign_T(root, x)), x, LIBM(cbrt));
 }
 
@@ -289,18 +305,30 @@ FF_OUTLINE V ff_varctan_T(V x) {
   return ff_vusual_arctan2_T(ff_vclip_T(x, ALL(-1e30), ALL(1e30)), ALL(1));
 }
 
-/* The root of a negative number raises the flag that is due outside the domain. */
-FF_INLINE V ff_vother_leg_T(V x) {
-  x = ff_vminimum_T(ALL(2), ff_vfabs_T(x));
-  return ff_vsqrt_T(ff_vfma_T(-x, x, ALL(1)));
+/* arcsin |x| up to 1/2. Beyond that, half of arccos |x|, which is arcsin sqrt((1 - |x|) / 2).
+   Outside the domain the root raises the flag that is due. */
+FF_INLINE V ff_vhalf_angle_T(V x, M far) {
+  V size = ff_vminimum_T(ALL(2), ff_vfabs_T(x));
+  V square = ff_vwhere_T(far, ff_vfma_T(size, ALL(-0.5), ALL(0.5)), size * size);
+  V sine = ff_vwhere_T(far, ff_vsqrt_T(square), size);
+  return ff_vfma_T(sine * square, ff_vasin_polynomial_T(square), sine);
 }
 
+#define ff_right_angle_tail_T() ff_tail_T(1.5707963267948966, 6.123233995736766e-17)
+
 FF_OUTLINE V ff_varcsin_T(V x) {
-  return ff_vusual_arctan2_T(ff_vclip_T(x, ALL(-2), ALL(2)), ff_vother_leg_T(x));
+  M far = ff_vabove_T(ff_vfabs_T(x), 0.5);
+  V angle = ff_vhalf_angle_T(x, far);
+  V beyond = ff_vfma_T(angle, ALL(-2), ALL(ff_right_angle_tail_T())) + (T)1.5707963267948966;
+  return ff_vcopysign_T(ff_vwhere_T(far, beyond, angle), x);
 }
 
 FF_OUTLINE V ff_varccos_T(V x) {
-  return ff_vusual_arctan2_T(ff_vother_leg_T(x), ff_vclip_T(x, ALL(-2), ALL(2)));
+  M far = ff_vabove_T(ff_vfabs_T(x), 0.5);
+  V angle = ff_vcopysign_T(ff_vhalf_angle_T(x, far), x);
+  V rights = ff_vwhere_T(far, ff_vwhere_T(ff_vsignbit_T(x), ALL(2), ALL(0)), ALL(1));
+  angle = ff_vfma_T(rights, ALL(ff_right_angle_tail_T()), ff_vwhere_T(far, angle + angle, -angle));
+  return ff_vfma_T(rights, ALL(1.5707963267948966), angle);
 }
 
 FF_INLINE V ff_vhypot_T(V x, V y) {

@@ -7,7 +7,6 @@ import inspect
 import io
 import itertools
 import linecache
-import multiprocessing
 import re
 import sysconfig
 import traceback
@@ -36,6 +35,8 @@ Observation = dict[str, Any]
 class Setup:
     backend: str = "c"
     checks: tuple[str, ...] = ()
+    plain_seconds: float = 2  # of processor time; a slower program is skipped
+    around: Callable[[Any], Any] = lambda function: function  # wraps the plain and the compiled
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,14 @@ class Verdict:
 
 def judge(source: str, setup: Setup) -> Verdict:
     try:
-        with time_limit(2):
-            want, doubtful = _observe(source, setup, lambda fn, **_: fn)
+        with time_limit(setup.plain_seconds):
+            want, doubtful = _observe(source, setup, lambda fn, **_: setup.around(fn))
     except (OutOfTime, Exception) as error:
         return Verdict("skipped", repr(error))
     framefuse.reset()
 
     def jit(fn: Any, **options: Any) -> Any:
-        return framefuse.compile(fn, backend=setup.backend, **options)
+        return setup.around(framefuse.compile(fn, backend=setup.backend, **options))
 
     with framefuse.config.patch(suppress_errors=False, disk_cache=False):
         try:
@@ -86,7 +87,7 @@ def judge(source: str, setup: Setup) -> Verdict:
     if doubtful:
         return Verdict("skipped", doubtful)
     try:
-        with time_limit(20):
+        with time_limit(2 * JITTERED_RUNS * setup.plain_seconds):
             disturbed = instrumented(source)
             others = [
                 _observe(disturbed, setup, lambda fn, **_: fn, Jitter(run).names())[0]
@@ -96,23 +97,6 @@ def judge(source: str, setup: Setup) -> Verdict:
         return Verdict("skipped", repr(error))
     difference = next(_differences(want, got, others), None)
     return Verdict("ok", ran=ran) if difference is None else Verdict("wrong", difference)
-
-
-def judge_in_child(source: str, setup: Setup, timeout: float = 60) -> Verdict:
-    """As `judge`, in a process that may crash or hang."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: sender.send(judge(source, setup)))
-    process.start()
-    sender.close()
-    try:
-        return receiver.recv() if receiver.poll(timeout) else Verdict("hung")
-    except EOFError:
-        process.join()
-        return Verdict("crashed", f"exit code {process.exitcode}")
-    finally:
-        process.kill()
-        process.join()
 
 
 def _origin(error: BaseException) -> str:

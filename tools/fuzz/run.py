@@ -14,9 +14,11 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from fuzz.oracle import OPTIONAL_CHECKS, Setup, Verdict, judge, judge_in_child
+from framefuse.backends.c import kernels
+from fuzz.oracle import OPTIONAL_CHECKS, Setup, Verdict, judge
 from fuzz.programs import THEMES, generate
 from fuzz.shrink import script, shrink
+from fuzz.worker import Worker
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 WARM_UP = """
@@ -25,6 +27,7 @@ def f(a):
         a[i] += math.sqrt(np.exp(a).sum())
 def inputs_0():
     return {"a": np.ones(3)}
+DYNAMIC = True
 """
 
 
@@ -45,12 +48,14 @@ def restart_with_sanitizers() -> None:
     os.execv(sys.executable, [sys.executable, *sys.argv])
 
 
-def save(seed: int, source: str, verdict: Verdict, setup: Setup, args: argparse.Namespace) -> None:
+def save(
+    seed: int, source: str, verdict: Verdict, worker: Worker, args: argparse.Namespace
+) -> None:
     latest = verdict
 
     def still_fails(candidate: str) -> bool:
         nonlocal latest
-        found = judge_in_child(candidate, setup)
+        found = worker.judge(candidate)
         if fails := found.signature == verdict.signature:
             latest = found
         return fails
@@ -58,7 +63,7 @@ def save(seed: int, source: str, verdict: Verdict, setup: Setup, args: argparse.
     source = shrink(source, still_fails, 0 if verdict.kind == "hung" else args.shrink)
     args.output.mkdir(parents=True, exist_ok=True)
     path = args.output / f"{verdict.kind}_{seed}.py"
-    path.write_text(script(source, latest.detail, setup.backend))
+    path.write_text(script(source, latest.detail, args.backend))
     print(f"\n{path}: {latest.detail}")
     print(*(line for line in source.splitlines() if line and "locals()" not in line), sep="\n")
 
@@ -73,6 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--themes", nargs="+", choices=THEMES, help="use these in every program")
     add("--check", nargs="+", choices=OPTIONAL_CHECKS, default=(), help="compare these too")
     add("--sanitize", action="store_true", help="build with AddressSanitizer and UBSan")
+    add("--unoptimised", action="store_true", help="build with -O0, in half the time")
     add("--shrink", type=float, default=60, help="seconds to spend on shrinking one failure")
     add("--output", type=Path, default=Path("fuzz-failures"), help="the folder for the scripts")
     add("--show", action="store_true", help="print the programs instead of running them")
@@ -87,20 +93,23 @@ def main() -> int:
     if args.show:
         print(*(generate(seed, args.themes) for seed in seeds), sep="\n\n\n")
         return 0
-    setup = Setup(args.backend, tuple(args.check))
-    judge(WARM_UP, setup)  # so that each child starts with the compiler imported
+    if args.unoptimised:
+        kernels.FLAGS += ("-O0",)
+    setup = Setup(args.backend, tuple(args.check), plain_seconds=0.1)  # slow ones find no more
+    judge(WARM_UP, Setup(args.backend))  # so that each child starts with the compiler imported
+    worker = Worker(setup)
     deadline = time.monotonic() + args.seconds
     kinds, ran, failures = Counter(), Counter(), Counter()
     for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, seeds):
         source = generate(seed, args.themes)
-        verdict = judge_in_child(source, setup)
+        verdict = worker.judge(source)
         kinds[verdict.kind] += 1
         ran[verdict.ran] += verdict.kind == "ok"
         if verdict.failed:
             print(f"seed {seed}: {verdict.signature}", flush=True)
             failures[verdict.signature] += 1
             if verdict.kind == "wrong" or failures[verdict.signature] == 1:
-                save(seed, source, verdict, setup, args)
+                save(seed, source, verdict, worker, args)
                 sys.stdout.flush()
     print(f"\n{kinds.total()} programs: " + ", ".join(f"{n} {k}" for k, n in kinds.most_common()))
     print("Ran " + ", ".join(f"{n / kinds['ok']:.0%} {how}" for how, n in ran.most_common() if n))

@@ -96,7 +96,9 @@ def main() -> int:
     if args.unoptimised:
         kernels.FLAGS += ("-O0",)
     setup = Setup(args.backend, tuple(args.check), plain_seconds=0.1)  # slow ones find no more
-    judge(WARM_UP, Setup(args.backend))  # so that each child starts with the compiler imported
+    # So that each child starts with the compiler imported.
+    if (warm_up := judge(WARM_UP, Setup(args.backend))).failed:
+        sys.exit(f"The simplest program fails: {warm_up.detail}")
     worker = Worker(setup)
     deadline = time.monotonic() + args.seconds
     kinds, ran, failures = Counter(), Counter(), Counter()

@@ -23,7 +23,12 @@ def write_empty(out: Writer, node: Node) -> None:
     arguments = ["frame", str(out.program.sites.format(array)), *out.dims(array)]
     cell = out.define_cell(array, f"ff_engine->allocate({', '.join(arguments)})")
     out.line(f"if (FF_RARELY(!{cell})) return FF_NO_MEMORY;")
-    out.define(array, f"({c_type(array)}){cell}->data")
+    if array in out.program.unaliased and out.program.has_scalar_accesses:
+        # Storing the pointer back tells the compiler that the engine can still reach the memory.
+        name = out.define(array, f"ff_unaliased({cell}->data)")
+        out.line(f"{cell}->data = (char *){name};")
+    else:
+        out.define(array, f"({c_type(array)}){cell}->data")
 
 
 def write_view(out: Writer, node: Node) -> None:

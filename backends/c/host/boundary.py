@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from framefuse.backends.c.host.writer import INDEX, Writer, c_type
+from framefuse.backends.c.host.writer import INDEX, FloatErrors, Writer, c_type
 from framefuse.graph import sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import Symbol
@@ -51,7 +51,8 @@ def unpack(out: Writer, values: Sequence[Value], words: str) -> None:
         if not isinstance(value.type, ScalarType):
             cell = out.define_cell(value, f"{word}.cell")
             if isinstance(value.type, ArrayType):
-                out.define(value, f"({c_type(value)}){cell}->data")
+                if not out.knows(value):
+                    out.define(value, f"({c_type(value)}){cell}->data")
                 for axis, size in enumerate(value.sizes()):
                     out.bind(size, f"{cell}->dims[{axis}]")
         elif value.type.dtype.kind == "c":
@@ -62,6 +63,8 @@ def unpack(out: Writer, values: Sequence[Value], words: str) -> None:
 
 def _leave(out: Writer, target: Any, operands: Sequence[Any]) -> None:
     site = out.program.sites.add(target, operands)
+    if out.mode.float_errors is FloatErrors.FLAGS:
+        out.line("status |= ff_take_float_errors();")
     out.line(f"ff_engine->leave(frame, {site}, status{_arguments(out, operands)});")
     out.line("return 0;")
 
@@ -72,7 +75,8 @@ def write_exit(out: Writer, node: Node) -> None:
 
 def fail_if(out: Writer, node: Node, condition: str) -> None:
     """Hand over at the node's checkpoint. Nodes that share one share the code."""
-    checkpoint, header = node.on_error, f"if (FF_RARELY({condition}))"
+    checkpoint = node.on_error
+    header = f"if ({' && '.join(filter(None, [f'FF_RARELY({condition})', out.mode.chosen]))})"
     assert checkpoint is not None, node
     if out.mode.in_task:
         out.line(f"{header} return FF_FAILED;")

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from framefuse.backends.c.host import choices
 from framefuse.backends.c.host.boundary import identity
 from framefuse.backends.c.host.writer import Variable, Writer, c_type
 from framefuse.graph.ir import Node, Value
@@ -82,6 +83,9 @@ def write_if(out: Writer, node: Node) -> None:
 
 def write_block(out: Writer, node: Node) -> None:
     assert node.region is not None
+    if choices.is_choice(out, node):
+        choices.write_choice(out, node)
+        return
     landing = attrs.evolve(declare(out, node.results), label=out.program.fresh("after"))
     with out.block():
         out.scope[node.label] = landing

@@ -39,9 +39,13 @@ class Independence:
 
 
 def is_self_contained(loop: Node) -> bool:
-    """It is counted, carries nothing, runs to its end, and needs neither Python nor BLAS."""
+    return not loop.results and is_closed(loop)
+
+
+def is_closed(loop: Node) -> bool:
+    """It is counted, runs to its end, and needs neither Python nor BLAS."""
     assert loop.region is not None
-    if costs.trips(loop) is None or loop.results or leaves_early(loop):
+    if costs.trips(loop) is None or leaves_early(loop):
         return False
     for node in loop.region.walk():
         merges_cells = node.label and not all(
@@ -105,7 +109,7 @@ def prove_independent(
     is_fixed: IsFixed,
     simplify: Callable[[Size], Size] = lambda size: size,
 ) -> Independence | None:
-    """For a loop that is self-contained."""
+    """For a loop that is closed."""
     found = list(accesses(loop, views))
     writes = [access for access in found if access.writes]
     if len(writes) * len(found) > _MOST_PAIRS:

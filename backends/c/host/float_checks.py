@@ -21,6 +21,7 @@ _QUIET = frozenset(
     heaviside floor ceil trunc rint real imag make_complex cbrt arctan arctan2 tanh erf erfc
     """.split()
 )
+_COMPARING = frozenset("less less_equal greater greater_equal".split())
 
 
 @attrs.frozen
@@ -65,3 +66,30 @@ def _may_signal(node: Node) -> bool:
         source = node.args[0].type.dtype if isinstance(node.args[0], Value) else dtype
         return source.kind in "fc" and dtype.kind != "b" and not np.can_cast(source, dtype)
     return dtype.kind in "fc" and node.op.name not in _QUIET
+
+
+def only_errors_raise_flags(body: Region) -> bool:
+    """Whether the processor's flags, after a loop, show exactly what NumPy would warn of.
+
+    They do not if an arm may be computed ahead of its test, a NaN may be compared, Python's floats
+    may overflow, or other code uses the flags.
+    """
+    tame: set[Value] = set()  # Python floats that depend on no array and no earlier pass
+    nodes = list(body.walk())
+    regions = [body, *(node.region for node in nodes if node.region)]
+    made = {value for node in nodes for value in node.results}
+    made.update(value for region in regions for value in region.params)
+    for node in nodes:
+        if node.op is ops.IF or node.op.kind in (ops.Kind.CALL, ops.Kind.ARRAY):
+            return False
+        if node.op.kind not in (ops.Kind.ELEMENTWISE, ops.Kind.SCALAR) or node.op is ops.LOAD:
+            continue
+        floats = [value for value in node.operands() if value.type.dtype.kind in "fc"]
+        if node.op.name in _COMPARING and floats:
+            return False
+        if node.results and node.result.type.is_python:
+            is_wild = any(value in made and value not in tame for value in floats)
+            if is_wild or (floats and node.op.can_fail):
+                return False
+            tame.add(node.result)
+    return True

@@ -122,7 +122,7 @@ def _cut(node: Node, start: Size, rows: Size) -> list[Node]:
     slopes: dict[Value, list[Size]] = {}
     for item in dependence.loads_and_stores(kernel):
         parts = [sizes.split_linear(position, row) for position in item.index]
-        found = [
+        found: list[Size] = [
             p[0] for p in parts if p and isinstance(p[0], int) and row not in sizes.symbols(p[1])
         ]
         if len(found) < len(parts) or slopes.setdefault(item.array, found) != found:

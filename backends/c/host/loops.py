@@ -11,7 +11,7 @@ from framefuse.backends.plan import ops as plan_ops
 from framefuse.graph import sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import Size
-from framefuse.graph.types import contiguous_strides
+from framefuse.graph.types import ArrayType, contiguous_strides
 from framefuse.runtime import logs
 
 _LEAST_SHARED_WORK = 100_000  # some 20 microseconds
@@ -77,7 +77,7 @@ def _plan_sharing(out: Writer, loop: Node) -> _Sharing | None:
     independence = dependence.prove_independent(loop, views, may_alias, out.knows, assumed.simplify)
     if independence is None:
         return _in_order(loop, "one pass may write an element that another pass uses")
-    checks = {node for node in nodes if node.on_error} - assumed.settled - out.program.may_wrap
+    checks = {node for node in nodes if node.on_error} - assumed.settled - out.program.unchecked
     saved = independence.written if checks else None
     surplus = work - _LEAST_SHARED_WORK - _COPY_COST * sum(array.type.size for array in saved or ())
     if not all(map(_is_dense, saved or ())) or not _may_reach(out, surplus):
@@ -114,6 +114,7 @@ def _write_shared(out: Writer, loop: Node, sharing: _Sharing) -> None:
     done = out.local("done", "int", "0").name
     with out.block(f"if ({' && '.join(tests) or 1})"):
         task, captured = _define_task(out, loop, sharing.assumed)
+        out.spend(out.size(sharing.surplus + _LEAST_SHARED_WORK))
         count = out.scalar(loop.args[0])
         most = f"ff_size_min({count}, {_CHUNKS_PER_THREAD} * ff_thread_count())"
         chunks = out.local("chunks", INDEX, f"{is_worthwhile} ? {most} : 1").name
@@ -123,7 +124,7 @@ def _write_shared(out: Writer, loop: Node, sharing: _Sharing) -> None:
             for a in sharing.saved or ()
         ]
         copies = [out.local("copy", "void *", f"ff_save({span})").name for span in spans]
-        run = f"ff_engine->parallel_framed(frame, {task}, &shared, {chunks})"
+        run = f"ff_engine->parallel_framed(frame, (ff_framed_task){task}, &shared, {chunks})"
         outcome = out.local(
             "outcome", "int", f"{' && '.join(copies) or 1} ? {run} : FF_FAILED"
         ).name
@@ -136,7 +137,6 @@ def _write_shared(out: Writer, loop: Node, sharing: _Sharing) -> None:
         is_rare = sharing.saved is None or isinstance(sharing.surplus, int)
         with out.block(f"if ({'FF_RARELY' * is_rare}(!{done}))", may_share=False, plain=is_rare):
             write_loop(out, loop)
-    out.spend(f"{out.size(sharing.surplus + _LEAST_SHARED_WORK)}")
 
 
 def _define_task(out: Writer, loop: Node, assumed: Assumptions) -> tuple[str, list[str]]:
@@ -147,11 +147,14 @@ def _define_task(out: Writer, loop: Node, assumed: Assumptions) -> tuple[str, li
     task.define(loop.region.params[0], "ff_share(shared->passes, shared->chunks, chunk)")
     end = task.local("end", INDEX, "ff_share(shared->passes, shared->chunks, chunk + 1)")
     passes.write_passes(task, loop, control.declare(task, ()), end.name)
-    members = "".join(f" {declaration(variable)};" for variable in task.captured)
+    roots = {out.scope[root] for root in _sole_pointers(out, task)}
+    members = "".join(
+        f" {variable.c_type}{'restrict' * (variable in roots)} {variable.name};"
+        for variable in task.captured
+    )
     lines = [
         f"struct {name} {{ {INDEX} passes, chunks;{members} }};",
-        f"static int {name}(ff_frame *frame, void *arguments, {INDEX} chunk) {{",
-        f"  const struct {name} *shared = arguments;",
+        f"static int {name}(ff_frame *frame, struct {name} *restrict shared, {INDEX} chunk) {{",
         *(f"  {declaration(variable)} = shared->{variable.name};" for variable in task.captured),
         "  int status = 0;",
         "  int64_t fuel = FF_FUEL;",
@@ -161,3 +164,14 @@ def _define_task(out: Writer, loop: Node, assumed: Assumptions) -> tuple[str, li
     ]
     out.program.definitions.append("\n".join([*lines, ""]))
     return name, [variable.name for variable in task.captured]
+
+
+def _sole_pointers(out: Writer, task: Writer) -> list[Value]:
+    """The arrays that a task reaches through one captured pointer only."""
+    arrays = [
+        key
+        for key, variable in out.scope.items()
+        if isinstance(key, Value) and isinstance(key.type, ArrayType) and variable in task.captured
+    ]
+    may_alias = out.program.aliases.may_alias
+    return [a for a in arrays if not any(b is not a and may_alias(a, b) for b in arrays)]

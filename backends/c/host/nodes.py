@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from framefuse.backends.c.host import arrays, boundary, control, loops, scalars
+from framefuse.backends.c.host import arrays, boundary, control, indices, loops, scalars
 from framefuse.backends.c.host.program import ENTRY, Program
-from framefuse.backends.c.host.writer import Writer
+from framefuse.backends.c.host.writer import Variable, Writer, c_type
 from framefuse.backends.plan import ops as plan_ops
 from framefuse.graph import ops, python_ops
 from framefuse.graph.ir import Node
@@ -26,7 +26,7 @@ _WRITERS: dict[ops.Op | ops.Kind, Callable[[Writer, Node], None]] = {
     ops.LOAD: scalars.write_load,
     ops.STORE: scalars.write_store,
     ops.SIZE: scalars.write_size,
-    ops.CHECK: scalars.write_check,
+    ops.CHECK: indices.write_check,
     python_ops.LIBM: scalars.write_libm,
     **dict.fromkeys(scalars.CHECKED, scalars.write_checked),
     **dict.fromkeys(scalars.TOTAL, scalars.write_total),
@@ -43,14 +43,26 @@ def write_node(out: Writer, node: Node) -> None:
 
 
 def write_entry(program: Program) -> None:
-    out = Writer(program, write_node)
-    out.line("ff_engine = engine;")
+    """The body is a function of its own, since only parameters are trusted to be `restrict`."""
+    out, inputs = Writer(program, write_node), program.graph.inputs
+    parameters, arguments = ["ff_frame *frame", "const ff_word *inputs"], ["frame", "inputs"]
+    for position, value in enumerate(inputs):
+        if value in program.unaliased:
+            variable = out.scope[value] = Variable(program.fresh("v"), c_type(value))
+            parameters.append(f"{variable.c_type}restrict {variable.name}")
+            arguments.append(f"(void *)inputs[{position}].cell->data")
     out.line("int status = 0;")
     out.line("int64_t fuel = FF_FUEL;")
     out.line("ff_clear_float_errors();")
-    boundary.unpack(out, program.graph.inputs, "inputs")
+    boundary.unpack(out, inputs, "inputs")
     out.region(program.graph.body, frozenset())
-    header = (
-        f"int {ENTRY}(const ff_engine_table *engine, ff_frame *frame, const ff_word *inputs) {{"
-    )
-    program.definitions.append("\n".join([header, *out.lines, "}", ""]))
+    lines = [
+        f"static __attribute__((noinline)) int run({', '.join(parameters)}) {{",
+        *out.lines,
+        "}\n",
+        f"int {ENTRY}(const ff_engine_table *engine, ff_frame *frame, const ff_word *inputs) {{",
+        "  ff_engine = engine;",
+        f"  return run({', '.join(arguments)});",
+        "}\n",
+    ]
+    program.definitions.append("\n".join(lines))

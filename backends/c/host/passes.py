@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import attrs
 
-from framefuse.backends.c.host import costs, dependence, ranges
+from framefuse.backends.c.host import costs, dependence, float_checks, ranges, vectors
 from framefuse.backends.c.host.assumptions import Assumptions, strongest
 from framefuse.backends.c.host.control import Landing
 from framefuse.backends.c.host.writer import INDEX, FloatErrors, Writer
-from framefuse.backends.plan.kernel import element_offset
 from framefuse.graph import ops, sizes
+from framefuse.graph.intervals import Interval, interval
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import Condition
 
-_FEWEST_VECTOR_PASSES = 12
-_VECTOR_OPS = frozenset(
-    """
-    add subtract multiply divide negative positive absolute fabs square sqrt minimum maximum cast
-    where equal not_equal less less_equal greater greater_equal logical_and logical_or logical_not
-    bitwise_and bitwise_or bitwise_xor invert left_shift right_shift isnan
-    load store size view block if jump
-    """.split()
-)
+_MOST_UNPOLLED = 30  # operations for each element of an array
+_FEWEST_WATCHED = 100  # operations that pay for clearing and reading the flags
 
 
 def write_passes(out: Writer, loop: Node, landing: Landing, end: str) -> None:
     """From the counter's present value up to `end`, which is empty for no limit."""
     assert loop.region is not None
-    nodes = list(loop.region.walk())
-    if out.mode.plain or not end or any(node.op in (ops.LOOP, ops.CALL) for node in nodes):
+    if out.mode.float_errors is FloatErrors.TESTED and _flags_tell(out, loop):
+        out.line("ff_clear_float_errors();")
+        with out.changed(float_errors=FloatErrors.FLAGS):
+            write_passes(out, loop, landing, end)
+        out.line("status |= ff_take_float_errors();")
+        return
+    calls = any(node.op is ops.CALL for node in loop.region.walk())
+    if out.mode.plain or not end or calls or not vectors.is_innermost(loop):
         _write_polled(out, loop, landing, end)
         return
     own_symbol = ranges.counter(loop)
@@ -38,11 +37,14 @@ def write_passes(out: Writer, loop: Node, landing: Landing, end: str) -> None:
 
     assumed = Assumptions(loop, is_fixed, by_pass=True, given=out.mode.assumed)
     independence = None
-    if _suits_vectors(loop, assumed):
+    if vectors.suits_vectors(out, loop, assumed):
         views, may_alias = out.program.lifetimes.views, out.program.aliases.may_alias
         independence = dependence.prove_independent(
             loop, views, may_alias, is_fixed, assumed.simplify
         )
+    if independence is None and _has_inner_loop(loop):
+        _write_polled(out, loop, landing, end)
+        return
     conditions = strongest(
         [*assumed.conditions, *(independence.conditions if independence else ())]
     )
@@ -91,33 +93,27 @@ def apart(out: Writer, independence: dependence.Independence) -> list[str]:
     return [f"({a[1]} <= {b[0]} || {b[1]} <= {a[0]})" for a, b in spans]
 
 
-def _suits_vectors(loop: Node, assumed: Assumptions) -> bool:
+def _flags_tell(out: Writer, loop: Node) -> bool:
     assert loop.region is not None
-    count = costs.trips(loop)
-    if not dependence.is_self_contained(loop) or sizes.estimate(count) < _FEWEST_VECTOR_PASSES:  # type: ignore[arg-type]
+    if not any(node in out.program.float_checks for node in loop.region.walk()):
         return False
-    for node in loop.region.walk():
-        if node.op.name not in _VECTOR_OPS and node not in assumed.settled:
-            return False
-        if any(value.type.dtype.char in "eFD" for value in (*node.operands(), *node.results)):
-            return False
-        if node.op in (ops.LOAD, ops.STORE):
-            offset = assumed.simplify(element_offset(node.args[0], node.kwargs["index"]))
-            parts = sizes.split_linear(offset, ranges.counter(loop))
-            if parts is None or parts[0] not in (0, 1, -1):
-                return False
-    return True
+    is_long = sizes.estimate(costs.likely_work(loop, out.knows)) >= _FEWEST_WATCHED
+    return is_long and float_checks.only_errors_raise_flags(loop.region)
 
 
 def _write_polled(
     out: Writer, loop: Node, landing: Landing, end: str, *, vector: bool = False
 ) -> None:
     position, cost = out.name(ranges.counter(loop)), costs.pass_cost(loop.region)
+    count = costs.trips(loop)
     write = _write_vector_loop if vector else _write_loop
     if costs.fixed_cost(loop) is not None:
         write(out, loop, landing, end)
-    elif costs.trips(loop) is None or dependence.leaves_early(loop) or _has_inner_loop(loop):
+    elif count is None or dependence.leaves_early(loop) or (_has_inner_loop(loop) and not vector):
         _write_loop(out, loop, landing, end, cost)
+    elif cost <= _MOST_UNPOLLED and _is_one_sweep(count, out.program.extents):
+        out.spend(f"({end} - {position}) * {cost}")
+        write(out, loop, landing, end)
     else:
         with out.block(f"while ({position} < {end})"):
             strip = max(costs.FUEL // cost, 1) if not vector else costs.FUEL
@@ -128,6 +124,12 @@ def _write_polled(
             write(out, loop, landing, stop.name)
 
 
+def _is_one_sweep(count: sizes.Size, extents: set[sizes.Symbol]) -> bool:
+    """Whether it is about the length of an array: as with a kernel, a signal can wait for that."""
+    bound = interval(count, known=dict.fromkeys(extents, Interval(0, costs.FUEL)))
+    return bound.high <= 2 * costs.FUEL
+
+
 def _has_inner_loop(loop: Node) -> bool:
     assert loop.region is not None
     return any(node.op is ops.LOOP for node in loop.region.walk())
@@ -135,6 +137,8 @@ def _has_inner_loop(loop: Node) -> bool:
 
 def _write_loop(out: Writer, loop: Node, landing: Landing, end: str, cost: int = 0) -> None:
     position = out.name(ranges.counter(loop))
+    if out.mode.in_vectors:
+        out.line(f"#pragma GCC unroll {costs.trips(loop)}")
     with out.block(f"for (; {end and f'{position} < {end}'}; {position}++)"):
         if cost:
             out.spend(str(cost))
@@ -142,24 +146,7 @@ def _write_loop(out: Writer, loop: Node, landing: Landing, end: str, cost: int =
 
 
 def _write_vector_loop(out: Writer, loop: Node, landing: Landing, end: str) -> None:
-    assert loop.region is not None
-    nodes = list(loop.region.walk())
-    # The flags are exact unless an arm is computed ahead of its test, or a NaN is compared.
-    tests_data = any(value.type.dtype.kind == "b" for node in nodes for value in node.results)
-    uses_flags = not tests_data and any(node in out.program.float_checks for node in nodes)
-    uses_flags &= not any(node.op is ops.IF for node in nodes)
-    position = out.name(ranges.counter(loop))
-    if uses_flags:
-        out.line("ff_clear_float_errors();")
-    out.line("#pragma omp simd reduction(|: status)")
-    lane = out.program.fresh("lane")
-    header = f"for ({INDEX} {lane} = {position}; {lane} < {end}; {lane}++)"
-    with out.block(header, float_errors=FloatErrors.FLAGS if uses_flags else FloatErrors.SELECTED):
-        out.define(loop.region.params[0], lane, rebind=True)
-        _write_body(out, loop, landing)
-    out.line(f"{position} = ff_size_max({position}, {end});")
-    if uses_flags:
-        out.line("status |= ff_take_float_errors();")
+    vectors.write_vector_loop(out, loop, end, lambda: _write_body(out, loop, landing))
 
 
 def _write_body(out: Writer, loop: Node, landing: Landing) -> None:

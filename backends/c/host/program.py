@@ -9,15 +9,20 @@ from pathlib import Path
 
 from framefuse import runtime
 from framefuse.backends.c import kernels
+from framefuse.backends.c.host import counters
 from framefuse.backends.c.host.float_checks import find_float_checks
 from framefuse.backends.c.host.lifetimes import Lifetimes
 from framefuse.backends.c.host.sites import Sites
 from framefuse.backends.c.host.wraparound import may_wrap
 from framefuse.backends.plan.kernel import Kernel
-from framefuse.graph.aliases import Aliases
+from framefuse.graph import ops, sizes
+from framefuse.graph.aliases import ANYTHING, Aliases
 from framefuse.graph.ir import Graph, Node, Value
+from framefuse.graph.sizes import Apply
+from framefuse.graph.types import ArrayType
 
 ENTRY = "framefuse_entry"
+_INDEXING = (ops.LOAD, ops.STORE, ops.VIEW)
 _UNNAMED = "unnamed_kernel"
 _SHORTEST_UNIT = 6000  # characters that are worth another run of the compiler
 
@@ -25,7 +30,9 @@ _SHORTEST_UNIT = 6000  # characters that are worth another run of the compiler
 class Program:
     def __init__(self, graph: Graph, traced: Graph) -> None:
         self.graph = graph
-        self.may_wrap = may_wrap(graph, traced, self.users)
+        self.unchecked = may_wrap(graph, traced, self.users) | counters.cannot_overflow(graph)
+        self.has_scalar_accesses = any(node.op is ops.STORE for node in graph.nodes)
+        self.extents = counters.extents(graph)
         self.lifetimes = Lifetimes(graph)
         self.float_checks = find_float_checks(graph)
         self.sites = Sites(graph.inputs)
@@ -51,6 +58,37 @@ class Program:
                 for value in user.operands():
                     users[value].append(user)
         return users
+
+    @functools.cached_property
+    def guarded_indices(self) -> dict[Node, Apply]:
+        """For each check on one end of an index that may be negative, the wrapped index."""
+        found = {}
+        for region in (self.graph.body, *(n.region for n in self.graph.nodes if n.region)):
+            ahead: dict[object, Apply] = {}
+            for node in reversed(region.nodes):
+                if node.op is ops.CHECK and node.args[0] in ahead:
+                    found[node] = ahead[node.args[0]]
+                for size in node.kwargs["index"] if node.op in _INDEXING else ():
+                    for atom in sizes.atoms(size):
+                        if isinstance(atom, Apply) and atom.function == "wrap":
+                            ahead[sizes.less(atom.left, atom.right)] = atom
+                            ahead[sizes.at_most(-atom.right, atom.left)] = atom
+        return {
+            node: atom
+            for node, atom in found.items()
+            if atom.symbols <= sizes.symbols(node.args[0].size)
+        }
+
+    @functools.cached_property
+    def unaliased(self) -> set[Value]:
+        """Inputs and allocations whose memory is reached through no pointer but their own."""
+        nodes = self.graph.nodes
+        results = (value for node in nodes if node.call for value in node.results)
+        foreign = [value for value in results if isinstance(value.type, ArrayType)]
+        roots = [value for value in self.graph.inputs if isinstance(value.type, ArrayType)]
+        roots += [node.result for node in nodes if node.op is ops.EMPTY]
+        shared = self.graph.overlapping.union(*map(self.aliases.roots, foreign))
+        return set() if ANYTHING in shared else set(roots) - shared
 
     @property
     def cell_count(self) -> int:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,14 +13,13 @@ from framefuse.backends.c import kernels
 from framefuse.backends.c.host.boundary import fail_if
 from framefuse.backends.c.host.float_checks import FloatCheck
 from framefuse.backends.c.host.writer import FloatErrors, Writer, dtype_of
-from framefuse.backends.c.kernels.spelling import suffix
+from framefuse.backends.c.kernels.spelling import component, suffix
 from framefuse.graph import ops, python_ops, sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.ops import Op
-from framefuse.graph.sizes import Condition
 from framefuse.graph.types import INT
 
-_INT64 = np.dtype(np.int64)
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
 
 # For each op that can fail, a function that stores the result and returns whether it failed.
@@ -36,6 +38,15 @@ TOTAL: dict[Op, str] = {
     python_ops.COMPLEX_DIVIDE: "ff_python_complex_divide",
     python_ops.REAL_OVER_COMPLEX: "ff_python_real_over_complex",
 }
+# Within two roundings of `pow`, and far cheaper.
+_POWERS = {
+    3: "{x} * {x} * {x}",
+    4: "({x} * {x}) * ({x} * {x})",
+    -2: "(1 / {x}) * (1 / {x})",
+    1.5: "{x} * __builtin_sqrt({x})",
+    -0.5: "1 / __builtin_sqrt({x})",
+    -1.5: "1 / __builtin_sqrt({x}) / {x}",
+}
 # An infinite result of these is a division by zero if that operand is zero; for None, always.
 _POLES = {
     **dict.fromkeys(["divide", "floor_divide"], 1),
@@ -52,10 +63,14 @@ def write_elementwise(out: Writer, node: Node) -> None:
         return
     dtypes, warns = list(map(dtype_of, node.args)), node.kwargs.get("warn_overflow", False)
     code = kernels.expression(node.op, operands, dtypes, result.type.dtype, warn_overflow=warns)
+    if warns and out.mode.in_vectors:
+        code = re.sub(r"^ff_checked_(?=add|subtract)", "ff_branchless_", code)
     out.define(result, code)
-    check = out.program.float_checks.get(node)
-    if check is not None and out.mode.float_errors is not FloatErrors.FLAGS:
-        _write_float_check(out, node, check)
+    if (check := out.program.float_checks.get(node)) is not None:
+        if out.mode.float_errors is FloatErrors.TESTED:
+            _write_float_check(out, node, check)
+        elif out.mode.float_errors is FloatErrors.SUSPECTED:
+            _write_suspicion(out, node, check)
 
 
 def _divide(node: Node, a: str, b: str) -> str:
@@ -66,43 +81,57 @@ def _divide(node: Node, a: str, b: str) -> str:
     return f"ff_size_{function}({a}, {b})"
 
 
-def _write_float_check(out: Writer, node: Node, check: FloatCheck) -> None:
-    def rank(operand: Any) -> str:
-        return f"ff_rank_{suffix(dtype_of(operand))}({out.scalar(operand)})"
+def _worst(out: Writer, operands: Iterable[Any], dtype: np.dtype[Any] = _FLOAT64) -> str:
+    """The order, as a `dtype`, of the part furthest from finite; at least the largest finite."""
+    kind, parts = suffix(dtype), []
+    for operand in operands:
+        source = dtype_of(operand)
+        if source.kind in "fc" and (isinstance(operand, Value) or not np.isfinite(operand)):
+            text = out.scalar(operand)
+            for part in (f"{text}.re", f"{text}.im") if source.kind == "c" else (text,):
+                parts.append(kernels.expression(ops.CAST, [part], [component(source)], dtype))
+    return functools.reduce(f"ff_worse_{kind}({{}}, {{}})".format, parts, f"ff_largest_{kind}()")
 
-    result = node.result
-    if result.type.dtype.kind not in "fc":
-        out.line(f"status |= {rank(node.args[0])} ? FF_INVALID : 0;")
+
+def _overflowed(out: Writer, operand: Any) -> str:
+    return f"ff_overflowed_{suffix(dtype_of(operand))}({out.scalar(operand)})"
+
+
+def _write_float_check(out: Writer, node: Node, check: FloatCheck) -> None:
+    if node.result.type.dtype.kind not in "fc":
+        out.line(f"if (FF_RARELY({_overflowed(out, node.args[0])})) status |= FF_INVALID;")
         return
-    inexact = [operand for operand in check.operands if dtype_of(operand).kind in "fc"]
-    ranks = [rank(x) for x in inexact if isinstance(x, Value) or not np.isfinite(x)]  # type: ignore[call-overload]
-    infinity = "FF_OVERFLOW"
-    if node.op.name in _POLES:
-        infinity = "FF_DIVIDE"
-        if (position := _POLES[node.op.name]) is not None:
-            operand = node.args[position]
-            nonzero = kernels.expression(
-                ops.CAST, [out.scalar(operand)], [dtype_of(operand)], np.dtype(bool)
-            )
-            infinity = f"{nonzero} ? FF_OVERFLOW : FF_DIVIDE"
-    worst = " | ".join(ranks) or "0"
-    arguments = f"{rank(result)}, {worst}, {infinity}, {int(check.is_compound)}"
-    errors = f"status |= ff_scalar_errors({arguments});"
-    test = f"ff_overflowed_{suffix(result.type.dtype)}({out.name(result)})"
-    out.line(
-        f"if (FF_RARELY({test})) {errors}"
-        if out.mode.float_errors is FloatErrors.TESTED
-        else errors
-    )
+    infinity = "FF_DIVIDE" if node.op.name in _POLES else "FF_OVERFLOW"
+    if (position := _POLES.get(node.op.name)) is not None:
+        pole = node.args[position]
+        nonzero = kernels.expression(ops.CAST, [out.scalar(pole)], [dtype_of(pole)], np.dtype(bool))
+        infinity = f"{nonzero} ? FF_OVERFLOW : FF_DIVIDE"
+    orders = f"{_worst(out, node.results)}, {_worst(out, check.operands)}"
+    out.line(f"if (FF_RARELY({_overflowed(out, node.result)}))")
+    out.line(f"  status |= ff_scalar_errors({orders}, {infinity}, {int(check.is_compound)});")
+
+
+def _write_suspicion(out: Writer, node: Node, check: FloatCheck) -> None:
+    """Set a sign bit if the result is further from finite than all its operands."""
+    is_float = node.result.type.dtype.kind == "f"
+    result = node.result if is_float else node.args[0]
+    dtype = dtype_of(result)
+    alike = [operand for operand in check.operands if is_float and dtype_of(operand) == dtype]
+    order = f"ff_order_{suffix(dtype)}({out.scalar(result)})"
+    out.line(f"suspect_{suffix(dtype)} |= {_worst(out, alike, dtype)} - {order};")
 
 
 def write_checked(out: Writer, node: Node) -> None:
-    operands = [out.scalar(operand) for operand in node.args]
-    if out.mode.settles(node) or node in out.program.may_wrap:
+    args, function = node.args, CHECKED[node.op]
+    if node.op is python_ops.CHECKED_MULTIPLY:
+        args = tuple(sorted(args, key=lambda operand: not isinstance(operand, Value)))
+        function = "ff_python_scale" if isinstance(args[1], int) and args[1] > 1 else function
+    operands = list(map(out.scalar, args))
+    if out.is_unchecked(node):
         plain = ops.OPS[node.op.name.removeprefix("checked_")]
         out.define(node.result, kernels.expression(plain, operands, [_INT64, _INT64], _INT64))
     else:
-        fail_if(out, node, f"{CHECKED[node.op]}({', '.join(operands)}, &{out.define(node.result)})")
+        fail_if(out, node, f"{function}({', '.join(operands)}, &{out.define(node.result)})")
 
 
 def write_total(out: Writer, node: Node) -> None:
@@ -114,10 +143,12 @@ def write_libm(out: Writer, node: Node) -> None:
     function = node.kwargs["function"]
     if function == "hypot" and (threshold := _sole_threshold(out, node.result)) is not None:
         result = out.define(node.result, f"ff_hypot_beside({', '.join(operands)}, {threshold})")
+    elif function == "pow" and not isinstance(node.args[1], Value) and node.args[1] in _POWERS:
+        result = out.define(node.result, _POWERS[node.args[1]].format(x=operands[0]))
     else:
         result = out.define(node.result, f"__builtin_{function}({', '.join(operands)})")
-    worst = " | ".join(f"ff_rank_f64({x})" for x in operands)
-    fail_if(out, node, f"ff_overflowed_f64({result}) && ff_rank_f64({result}) > ({worst})")
+    is_new = f"ff_order_f64({result}) > {_worst(out, node.args)}"
+    fail_if(out, node, f"FF_RARELY({_overflowed(out, node.result)}) && {is_new}")
 
 
 def _sole_threshold(out: Writer, value: Value) -> str | None:
@@ -129,15 +160,6 @@ def _sole_threshold(out: Writer, value: Value) -> str | None:
     if len(others) != 1 or (isinstance(others[0], Value) and not out.knows(others[0])):
         return None
     return out.scalar(others[0])
-
-
-def write_check(out: Writer, node: Node) -> None:
-    (condition,) = node.args
-    if not out.mode.settles(node):
-        holds = (
-            out.condition(condition) if isinstance(condition, Condition) else out.scalar(condition)
-        )
-        fail_if(out, node, f"!({holds})")
 
 
 def write_size(out: Writer, node: Node) -> None:

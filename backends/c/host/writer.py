@@ -14,8 +14,9 @@ import numpy as np
 from framefuse.backends.c import kernels
 from framefuse.backends.c.host.assumptions import Assumptions
 from framefuse.backends.c.host.program import Program
+from framefuse.graph import sizes
 from framefuse.graph.ir import Node, Region, Value
-from framefuse.graph.sizes import Condition, Size, Symbol
+from framefuse.graph.sizes import Apply, Condition, Size, Symbol
 from framefuse.graph.types import ArrayType, ObjectType
 
 INDEX = "int64_t"
@@ -32,8 +33,8 @@ class FloatErrors(enum.Enum):
     """How the errors of NumPy's float scalars are found."""
 
     TESTED = enum.auto()  # behind a branch on each result
-    SELECTED = enum.auto()  # with no branch, for a vector loop
-    FLAGS = enum.auto()  # by the loop, from the processor's flags
+    SUSPECTED = enum.auto()  # from the flags, if a vector loop made a new infinity or NaN
+    FLAGS = enum.auto()  # from the processor's flags alone, after a loop
 
 
 @attrs.frozen
@@ -41,6 +42,7 @@ class Mode:
     """How the code at hand is to be written.
 
     assumed: what has been tested on the way here.
+    chosen: in an arm that is computed either way, the condition under which it counts.
     in_task: on the pool, where Python is out of reach and a failure only returns.
     may_share: loops may go to the pool.
     plain: this version hardly ever runs, so its loops are not worth optimising.
@@ -48,13 +50,12 @@ class Mode:
 
     assumed: Assumptions | None = None
     float_errors: FloatErrors = FloatErrors.TESTED
+    chosen: str = ""
     in_loop: bool = False
+    in_vectors: bool = False
     in_task: bool = False
     may_share: bool = True
     plain: bool = False
-
-    def settles(self, check: Node) -> bool:
-        return self.assumed is not None and check in self.assumed.settled
 
 
 class Writer:
@@ -80,16 +81,27 @@ class Writer:
         self.lines.append("  " * self._depth + text)
 
     @contextlib.contextmanager
+    def changed(self, **changes: Any) -> Iterator[None]:
+        outer, self.mode = self.mode, attrs.evolve(self.mode, **changes)
+        yield
+        self.mode = outer
+
+    @contextlib.contextmanager
     def block(self, header: str = "", **changes: Any) -> Iterator[None]:
         """Braces, within which `changes` apply to the mode."""
         self.line(f"{header} {{".lstrip())
-        outer = self.scope, self.mode
-        self.scope, self.mode = self.scope.new_child(), attrs.evolve(self.mode, **changes)
+        outer, self.scope = self.scope, self.scope.new_child()
         self._depth += 1
-        yield
+        with self.changed(**changes):
+            yield
         self._depth -= 1
-        self.scope, self.mode = outer
+        self.scope = outer
         self.line("}")
+
+    def is_unchecked(self, node: Node) -> bool:
+        """Whether a node that can fail is known not to, or to no effect."""
+        assumed = self.mode.assumed
+        return node in self.program.unchecked or (assumed is not None and node in assumed.settled)
 
     def region(self, region: Region, alive: frozenset[Value]) -> None:
         """Write the nodes, given the held values that are alive on entry."""
@@ -133,10 +145,17 @@ class Writer:
     def cell(self, value: Value) -> str:
         return self.name(("cell", value))
 
+    def simplify(self, size: Size) -> Size:
+        """By what is assumed here, and with the indices that have been wrapped already."""
+        size = size if self.mode.assumed is None else self.mode.assumed.simplify(size)
+        for atom in dict.fromkeys(sizes.atoms(size)):
+            if isinstance(atom, Apply) and atom in self.scope:
+                if parts := sizes.split_linear(size, atom):
+                    size = parts[0] * self.scope[atom] + parts[1]
+        return size
+
     def size(self, size: Size) -> str:
-        return kernels.render_size(
-            assumed.simplify(size) if (assumed := self.mode.assumed) else size, self.name
-        )
+        return kernels.render_size(self.simplify(size), self.name)
 
     def dims(self, value: Value) -> list[str]:
         return [f"({INDEX}){self.size(size)}" for size in value.sizes()]

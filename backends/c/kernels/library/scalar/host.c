@@ -9,15 +9,27 @@ FF_INLINE void ff_release(ff_frame *frame, ff_cell *cell) {
   if (cell && --cell->references == 0) ff_engine->destroy(frame, cell);
 }
 
+/* The same pointer, which the compiler may take to be the only one to its memory. */
+static __attribute__((malloc, noinline, unused)) void *ff_unaliased(void *data) {
+  __asm__("" : "+r"(data));
+  return data;
+}
+
 FF_INLINE int ff_refuel(ff_frame *frame, int64_t *fuel) {
   *fuel = FF_FUEL;
   return ff_engine->poll(frame);
 }
 
-/* These four store a result, and return whether they failed. */
+/* Each of the next six stores a result, and returns whether it failed. This one is for a constant
+ * factor above 1, and lets the product be formed without waiting for the test. */
+FF_INLINE _Bool ff_python_scale(int64_t a, int64_t factor, int64_t *result) {
+  *result = (int64_t)((uint64_t)a * factor);
+  return (uint64_t)a - INT64_MIN / factor > (uint64_t)(INT64_MAX / factor) - INT64_MIN / factor;
+}
+
 FF_INLINE _Bool ff_python_left_shift(int64_t a, int64_t count, int64_t *result) {
   *result = (int64_t)((uint64_t)a << (count & 63));
-  return (uint64_t)count > 63 ? count < 0 || a : *result >> count != a;
+  return FF_RARELY((uint64_t)count > 63) || *result >> count != a;
 }
 
 FF_INLINE _Bool ff_python_power(int64_t base, int64_t exponent, int64_t *result) {
@@ -81,28 +93,46 @@ FF_INLINE double ff_hypot_beside(double x, double y, double limit) {
 
 // for f32 f64
 
-/* 0 if finite, 1 if infinite and 3 for a NaN, so that `|` gives the worst of several. */
-FF_INLINE int ff_rank_T(T x) { return (x - x != 0) | (x != x) << 1; }
+FF_INLINE _Bool ff_overflowed_T(T x) { return __builtin_isnan(x - x); }
 
-FF_INLINE _Bool ff_overflowed_T(T x) { return x - x != 0; }
+/* As integers, magnitudes are in the order finite, infinite, NaN. The compiler would drop a `fabs`
+ * of what cannot be negative, though it may be a NaN with the sign bit set. */
+FF_INLINE S ff_order_T(T x) { return (S)(ff_bits_T(x) & (U)-1 >> 1); }
+
+FF_INLINE S ff_largest_T(void) { return ff_order_T(LIBM(inf)()) - 1; }
+
+FF_INLINE S ff_worse_T(S order, T x) { return ff_order_T(x) > order ? ff_order_T(x) : order; }
+
+// for i8 i16 i32 i64 u8 u16 u32 u64
+
+/* As the checked operations, in a form that vectorises. */
+FF_INLINE T ff_branchless_add_T(T a, T b, int *status) {
+  T sum = (T)((W)a + (W)b), carries = (T)-1 < 0 ? (a ^ sum) & (b ^ sum) : (a & b) | ((a | b) & ~sum);
+  *status |= (int)((U)carries >> (BITS - 1)) * FF_OVERFLOW;
+  return sum;
+}
+
+FF_INLINE T ff_branchless_subtract_T(T a, T b, int *status) {
+  T rest = (T)((W)a - (W)b), borrows = (T)-1 < 0 ? (a ^ b) & (a ^ rest) : (~a & b) | ((~a | b) & rest);
+  *status |= (int)((U)borrows >> (BITS - 1)) * FF_OVERFLOW;
+  return rest;
+}
 
 // for f16
-
-FF_INLINE int ff_rank_T(T x) { return ((x & 0x7fff) >= 0x7c00) | ((x & 0x7fff) > 0x7c00) << 1; }
 
 FF_INLINE _Bool ff_overflowed_T(T x) { return (x & 0x7fff) >= 0x7c00; }
 
 // for c64 c128
 
-FF_INLINE int ff_rank_T(T z) { return ff_rank_R(z.re) | ff_rank_R(z.im); }
-
 FF_INLINE _Bool ff_overflowed_T(T z) { return __builtin_isunordered(z.re - z.re, z.im - z.im); }
 
-/* From the ranks of a result and of its operands. Several steps on finite numbers can reach a NaN
- * only through an infinity. */
-FF_INLINE int ff_scalar_errors(int result, int operands, int infinity, _Bool is_compound) {
-  _Bool was_infinite = is_compound ? result != 0 : result == 1;
-  return (result == 3 && operands != 3 ? FF_INVALID : 0) | (was_infinite && !operands ? infinity : 0);
+/* From the orders of a result that is not finite and of its operands. Several steps on finite
+ * numbers can reach a NaN only through an infinity. */
+FF_INLINE int ff_scalar_errors(int64_t result, int64_t operands, int infinity, _Bool is_compound) {
+  const int64_t infinite = ff_largest_f64() + 1;
+  if (operands > infinite) return 0;
+  _Bool was_infinite = operands < infinite && (is_compound || result == infinite);
+  return (result > infinite ? FF_INVALID : 0) | (was_infinite ? infinity : 0);
 }
 
 /* The first of `count` passes that belongs to a chunk. */

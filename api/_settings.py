@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from framefuse.backends.registry import Backend, get_backend, is_built_in
+from framefuse.backends.registry import Backend, check_options, get_backend, is_built_in
 from framefuse.runtime.config import config
-from framefuse.runtime.errors import BackendCompilerFailed, ToolchainError
+from framefuse.runtime.errors import BackendCompilerFailed, FramefuseError, warn_once
 from framefuse.runtime.progress import progress
 from framefuse.runtime.references import Exactly
 
@@ -38,11 +38,18 @@ class Settings:
         """What native code calls on a miss, with the hook off."""
         from framefuse._session import compile_frame
 
-        cache.fill(function, args, lambda: compile_frame(self, cache, function, args))
+        try:
+            cache.fill(function, args, lambda: compile_frame(self, cache, function, args))
+        except FramefuseError as error:
+            if not config.verbose:  # the message says where; our frames would bury it
+                error.__traceback__ = None
+                if isinstance(error.__cause__, FramefuseError):
+                    error.__cause__.__traceback__ = None
+            raise
 
     def compile_graph(self, graph: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         """Hand a graph to the backend. Whatever goes wrong there is a `BackendCompilerFailed`."""
-        backend = config.backend if self.backend == "auto" else self.backend
+        backend = _default_backend() if self.backend == "auto" else self.backend
         given: dict[str, Any] = {} if self.mode is None else {"mode": self.mode}
         if self.options is not None:
             given["options"] = dict(self.options)
@@ -52,14 +59,29 @@ class Settings:
             if not callable(compiled):
                 raise TypeError(f"it returned {type(compiled).__name__}, which is not callable")
         except Exception as error:
-            name = backend if isinstance(backend, str) else _name_of(backend)
-            kind = "" if isinstance(error, ToolchainError) else f"{type(error).__name__}: "
-            raise BackendCompilerFailed(f"backend {name!r} failed: {kind}{error}") from error
+            raise _failure(backend, error) from error
         return compiled
 
 
-def _name_of(backend: Backend) -> str:
-    return getattr(backend, "__name__", type(backend).__name__)
+def _default_backend() -> str | Backend:
+    """A name is looked up this late because the program may register it after the import."""
+    try:
+        get_backend(config.backend)
+    except FramefuseError as error:
+        warn_once(f"config.backend, or FRAMEFUSE_BACKEND, is ignored: {error}.")
+        return "auto"
+    return config.backend
+
+
+def _failure(backend: str | Backend, error: Exception) -> BackendCompilerFailed:
+    name = backend if isinstance(backend, str) else getattr(backend, "__name__", None)
+    cause, remedy = f"{type(error).__name__}: {error}", ""
+    if isinstance(error, FramefuseError):
+        cause = str(error).removesuffix(f"; {error.remedy}")
+        remedy = error.remedy or "`python -m framefuse doctor` checks the installation"
+    return BackendCompilerFailed(
+        f"backend {name or type(backend).__name__!r} failed: {cause}", remedy=remedy
+    )
 
 
 _known: weakref.WeakValueDictionary[tuple[Any, ...], Settings] = weakref.WeakValueDictionary()
@@ -78,6 +100,7 @@ def settings_for(
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, not {type(options).__name__}")
+    check_options(config.backend if backend == "auto" else backend, options or {})
     settings = Settings(
         backend,
         bool(fullgraph),

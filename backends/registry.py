@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from framefuse.runtime.errors import FramefuseError, UnknownBackend
+from framefuse.runtime.errors import FramefuseError, UnknownBackend, warn_once
 
 # (graph, example_inputs) -> callable; mode= and options= are passed only when the user gave them.
 Backend = Callable[..., Callable[..., Any]]
@@ -33,6 +33,9 @@ _BUILT_IN = {
     "triton": "framefuse.backends.triton.backend:compile_graph",
     "debug": "framefuse.backends.debug:compile_graph",
 }
+# `auto` passes its options to either device's backend, so each takes the other's. `debug` passes
+# on those that it does not know.
+_OPTIONS = ("cuda_graphs", "fastmath")
 _registered: dict[str, Backend] = {}
 
 
@@ -73,6 +76,13 @@ def list_backends() -> list[str]:
 
 def is_built_in(backend: str | Backend) -> bool:
     return isinstance(backend, str) and backend in _BUILT_IN
+
+
+def check_options(backend: str | Backend, options: Iterable[str]) -> None:
+    """A misspelt option would otherwise do nothing, unnoticed."""
+    for name in options if backend in ("auto", "c", "triton") else ():
+        if name not in _OPTIONS:
+            warn_once(f"the option {name!r} is ignored; the options are {', '.join(_OPTIONS)}.")
 
 
 def _installed() -> Any:

@@ -34,7 +34,7 @@ def _seconds(value: object) -> float:
 
 
 def _path(value: object) -> str:
-    if not isinstance(value, str | os.PathLike):
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError("a path")
     return os.path.abspath(os.path.expanduser(value))
 
@@ -133,4 +133,15 @@ def _from_environment(name: str) -> Any:
     return default
 
 
+def _warn_of_misspelt_variables() -> None:
+    known = [f"FRAMEFUSE_{name.upper()}" for name in (*_SETTINGS, "logs")]
+    for variable in os.environ:
+        if variable.startswith("FRAMEFUSE_") and variable not in known:
+            import difflib
+
+            for meant in difflib.get_close_matches(variable, known, n=1, cutoff=0.88):
+                warn_once(f"{variable} is ignored; did you mean {meant}?")
+
+
+_warn_of_misspelt_variables()
 config = Config()

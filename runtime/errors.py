@@ -10,6 +10,10 @@ from collections.abc import Hashable
 class FramefuseError(Exception):
     """The base of every error that framefuse itself raises."""
 
+    def __init__(self, message: str = "", *, remedy: str = "") -> None:
+        super().__init__(f"{message}; {remedy}" if remedy else message)
+        self.remedy = remedy
+
 
 class Unsupported(FramefuseError):
     """A function compiled with ``fullgraph=True`` needs a graph break.
@@ -37,8 +41,8 @@ class ToolchainError(FramefuseError):
     The message is short and names the cause and the remedy. `output` is all that the compiler said.
     """
 
-    def __init__(self, message: str, output: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, message: str, output: str = "", *, remedy: str = "") -> None:
+        super().__init__(message, remedy=remedy)
         self.output = output
         if output:
             self.add_note(output[-4000:])

@@ -56,8 +56,8 @@ def _load_from_file(image: bytes) -> int:
             return _open(file.name)
     except OSError as error:
         raise ToolchainError(
-            f"compiled code could not be loaded: {error}. "
-            "Set TMPDIR to a folder from which programs may run."
+            f"compiled code could not be loaded: {error}",
+            remedy="set TMPDIR to a folder from which programs may run",
         ) from None
 
 

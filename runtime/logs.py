@@ -6,8 +6,9 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from framefuse.runtime.errors import warn_once
 
@@ -41,29 +42,41 @@ def _writes_to_stderr(handler: logging.Handler) -> bool:
 _HANDLER = _Stderr()
 
 Listener = Callable[[str, object, tuple[object, ...]], None]  # takes what `log` does
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_listeners: list[tuple[int | None, Listener]] = []  # each with its thread, or None for all
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listening(listener: Listener, *, all_threads: bool = False) -> Iterator[None]:
     """Hand over all that this thread logs, unformatted, whichever topics are on."""
-    token = _listener.set(listener)
+    _listeners.append(entry := (None if all_threads else threading.get_ident(), listener))
     try:
         yield
     finally:
-        _listener.reset(token)
+        _listeners.remove(entry)
+
+
+def listener() -> Listener | None:
+    """Who is making a report of this compile. A backend may do extra work to tell it more."""
+    ours = (None, threading.get_ident())
+    return next((listener for thread, listener in _listeners[::-1] if thread in ours), None)
 
 
 def enabled(topic: str) -> bool:
     """Whether anybody listens: ask before building a message that is costly."""
-    return _listener.get() is not None or _LOGGERS[topic].isEnabledFor(logging.DEBUG)
+    return listener() is not None or _LOGGERS[topic].isEnabledFor(logging.DEBUG)
 
 
 def log(topic: str, message: object, *args: object) -> None:
     """Log ``message % args``, which is formatted only when the topic is on."""
-    if (listener := _listener.get()) is not None:
-        listener(topic, message, args)
+    if _listeners and (listen := listener()) is not None:
+        listen(topic, message, args)
     _LOGGERS[topic].debug(message, *args)
+
+
+def offer_timings(read: Callable[[], Mapping[Any, tuple[float, int]]]) -> None:
+    """Give the listener a way to read the seconds and runs of the last graph's planned nodes."""
+    if (listen := listener()) is not None:
+        listen("timings", read, ())
 
 
 def set_logs(*topics: str, **switches: bool) -> None:
@@ -75,7 +88,10 @@ def set_logs(*topics: str, **switches: bool) -> None:
     named = [name.strip().lower() for text in topics for name in text.split(",")]
     wanted = dict.fromkeys(filter(None, named), True) | switches
     for name in sorted(wanted.keys() - {*TOPICS, "all"}):
-        warn_once(f"unknown log topic {name!r}; the topics are {', '.join(TOPICS)} and all.")
+        warn_once(
+            f"unknown log topic {name!r} in FRAMEFUSE_LOGS or set_logs; "
+            f"the topics are {', '.join(TOPICS)} and all."
+        )
     for topic, logger in _LOGGERS.items():
         if wanted.get(topic, wanted.get("all", False)):
             logger.setLevel(logging.DEBUG)

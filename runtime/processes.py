@@ -102,8 +102,8 @@ def remove_folder(folder: str) -> None:
 
 def out_of_time(what: str) -> ToolchainError:
     return ToolchainError(
-        f"{what} did not finish in {config.compile_timeout:g} s. "
-        "If it is only slow, raise FRAMEFUSE_COMPILE_TIMEOUT."
+        f"{what} did not finish in {config.compile_timeout:g} s",
+        remedy="if it is only slow, raise FRAMEFUSE_COMPILE_TIMEOUT",
     )
 
 

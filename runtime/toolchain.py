@@ -37,12 +37,19 @@ def find_compiler() -> list[str]:
     if not chosen:
         commands = [[name] for name in _USUAL_COMPILERS]
     else:
-        commands = [[chosen] if shutil.which(chosen) else shlex.split(chosen)]
+        commands = [[chosen] if shutil.which(chosen) else _words(chosen)]
     for program, *arguments in commands:
         if path := shutil.which(program):
             return [os.path.abspath(path), *arguments]
     cause = f"CC={chosen!r} is not a program" if chosen else "no C compiler was found"
-    raise ToolchainError(f"{cause}. Install gcc or clang, or set CC to a C compiler.")
+    raise ToolchainError(cause, remedy="install gcc or clang, or set CC to a C compiler")
+
+
+def _words(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError:  # a quotation mark with no partner
+        return [command]
 
 
 def _identity(compiler: list[str]) -> list[str]:
@@ -75,8 +82,8 @@ def _build(compiler: list[str], units: list[str], flags: Sequence[str]) -> bytes
             raise _failed(compiler, "wrote no library", "")
         return image.read_bytes()
     except OSError as error:
-        remedy = "Check that TMPDIR is a folder with free space."
-        raise ToolchainError(f"the C compiler could not be run: {error}. {remedy}") from None
+        remedy = "check that TMPDIR is a folder with free space"
+        raise ToolchainError(f"the C compiler could not be run: {error}", remedy=remedy) from None
     finally:
         processes.remove_folder(folder)
 
@@ -85,7 +92,7 @@ def _failed(compiler: list[str], how: str, output: str) -> ToolchainError:
     errors = [line for line in output.splitlines() if "error" in line or "undefined" in line]
     detail = f": {errors[0].strip()[:200]}" if errors else ""
     return ToolchainError(
-        f"the C compiler {compiler[0]} {how}{detail}. "
-        "Check it with `python -m framefuse doctor`, or set CC to another.",
+        f"the C compiler {compiler[0]} {how}{detail}",
         output,
+        remedy="check it with `python -m framefuse doctor`, or set CC to another",
     )

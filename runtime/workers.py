@@ -83,8 +83,8 @@ def run_jobs(function: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
             except (EOFError, OSError):
                 if worker.is_new:
                     raise ToolchainError(
-                        f"a compile worker {worker.cause_of_death()}. "
-                        "Run `python -m framefuse doctor` to check the installation."
+                        f"a compile worker {worker.cause_of_death()}",
+                        remedy="check the free memory, and run `python -m framefuse doctor`",
                     ) from None
                 waiting.append(index)  # it may have ended while idle: a new one gets a try
                 busy.pop(ready[0])[0].stop()

@@ -39,7 +39,7 @@ def test_doctor_gives_remedies(cache_dir, capsys, monkeypatch):
     cache_dir.chmod(0o777)
     faults = {name: text for name, (status, text) in doctor(capsys).items() if status == "fault"}
     assert faults.keys() == {"c compiler", "backend c", "cache"}
-    assert "Install gcc" in faults["backend c"]
+    assert "install gcc" in faults["backend c"]
     assert "chmod" in faults["cache"]
 
 

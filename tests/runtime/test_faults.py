@@ -44,7 +44,7 @@ def assert_one_warning(*phrases):
 def test_no_c_compiler(variable, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv(variable, "/nowhere")
-    assert_one_warning("Install gcc or clang")
+    assert_one_warning("install gcc or clang")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_missing_compiler_is_not_fatal_when_warnings_are_errors():
     program = "import numpy; numpy.seterr(all='ignore')" + PROGRAM.replace("\n    ", "\n")
     done = run_python("-W", "error", "-c", program, CC="/nowhere")
     assert done.stdout.startswith("148.0")
-    assert done.stderr.count("Install gcc") == 1
+    assert done.stderr.count("install gcc") == 1
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "flipped", "swapped"])

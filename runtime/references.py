@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
 
 from framefuse.runtime._dispatch import MISSING, same_constant
@@ -72,6 +73,10 @@ def describe(value: Any) -> str:
     if cls is tuple:
         items = [describe(item) for item in value]
         text = f"({', '.join(items)}{',' * (len(items) == 1)})"
+    elif cls is CodeType:
+        text = f"<code of {value.co_qualname} at {id(value):#x}>"
+    elif cls in (ModuleType, BuiltinFunctionType):
+        text = f"<{'module' if cls is ModuleType else 'builtin'} {getattr(value, '__name__', '')}>"
     elif cls.__module__ == "builtins" and isinstance(name := getattr(value, "__name__", 0), str):
         text = f"<{cls.__name__} {name} at {id(value):#x}>"
     elif cls in (str, bytes) or (_prints_itself(cls) and not hasattr(cls, "__iter__")):

@@ -36,14 +36,14 @@ def main(arguments: argparse.Namespace) -> int:
 
     report = Explanation()
     try:
-        with report.gathering():
+        with report.gathering(all_threads=True):
             if arguments.all:
                 hook.call_watched(settings_for(), program.execute, (arguments,), {})
             else:
                 program.execute(arguments)
     finally:  # also when the program exits or fails, but not when it could not be started
         if page and (report.graphs or report.breaks):
-            page.write_text(report.html(), encoding="utf-8")
+            page.write_text(report.html(), encoding="utf-8", errors="backslashreplace")
             print(f"The report is in {page}", file=sys.stderr)
         elif report.graphs or report.breaks:
             print(report, file=sys.stderr)

@@ -9,9 +9,10 @@ from importlib import resources
 
 from framefuse._explain.picture import picture
 from framefuse._explain.report import CompiledGraph, Explanation, Tier
-from framefuse._explain.text import headline, shortened, title
+from framefuse._explain.text import duration, headline, label, places, shortened, title
 from framefuse.backends.plan.printer import format_plan
 
+_MOST_TIMINGS = 20
 _CONTEXT = 4  # lines shown around those that were traced
 
 
@@ -30,11 +31,27 @@ def fragment(report: Explanation) -> str:
     for heading, notes in (("Graph breaks", report.breaks), ("Recompiles", report.recompiles)):
         if notes:
             parts += [f"<h2>{heading}</h2>", *(_block(shortened(n.text, report)) for n in notes)]
+    parts += _times(report)
     if tiers := report.tiers():
         parts += [f"<h2>Source</h2><p>{legend}</p>", *map(_source, tiers, tiers.values())]
     for number, compiled in enumerate(report.graphs, 1):
         parts += [f"<h2>Graph {number}: {escape(title(compiled))}</h2>", *_graph(compiled, report)]
     return f'<style>{style}</style><div class="framefuse">{"".join(parts)}</div>'
+
+
+def _times(report: Explanation) -> Iterator[str]:
+    if timings := report.slowest()[:_MOST_TIMINGS]:
+        yield '<h2>Time</h2><div class="source"><table>'
+        for timing in timings:
+            where = shortened(places(timing.node), report)
+            cells = map(escape, (duration(timing), where, label(timing.node)))
+            bar = f'<meter max="{timings[0].seconds:.9f}" value="{timing.seconds:.9f}"></meter>'
+            yield f"<tr>{_cells(*cells, bar)}</tr>"
+        yield "</table></div>"
+
+
+def _cells(*contents: object) -> str:
+    return "".join(f"<td>{content}</td>" for content in contents)
 
 
 def _source(filename: str, tiers: dict[int, Tier]) -> str:
@@ -44,8 +61,7 @@ def _source(filename: str, tiers: dict[int, Tier]) -> str:
         if number in near:
             tier = tiers.get(number)
             kind = f' class="{tier.name.lower()}"' if tier else ""
-            cells = (number, escape(text.rstrip()), tier or "")
-            rows.append(f"<tr{kind}>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
+            rows.append(f"<tr{kind}>{_cells(number, escape(text.rstrip()), tier or '')}</tr>")
         elif number - 1 in near:
             rows.append("<tr><td>&vellip;</td></tr>")
     table = f"<table>{''.join(rows)}</table>" if rows else "<p>Its source is not available.</p>"
@@ -53,7 +69,7 @@ def _source(filename: str, tiers: dict[int, Tier]) -> str:
 
 
 def _graph(compiled: CompiledGraph, report: Explanation) -> Iterator[str]:
-    yield picture(compiled.plan or compiled.graph)
+    yield picture(compiled)
     yield _folded("Remarks", (shortened(note.text, report) for note in compiled.remarks), "open")
     yield _folded("Guards", compiled.guards)
     yield _folded("Traced graph", [repr(compiled.graph)])

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from html import escape
 
-from framefuse._explain.report import fused_lines, source_line
-from framefuse._explain.text import extents
+from framefuse._explain.report import CompiledGraph, lines_of, source_line
+from framefuse._explain.text import duration, label
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import ops
-from framefuse.graph.ir import Graph, Location, Node, Region, Value
-from framefuse.graph.printer import callable_name
+from framefuse.graph.ir import Node, Region, Value
 from framefuse.graph.types import ArrayType
 
 _WIDTH, _MARGIN, _LINE, _GAP, _INSET = 720, 130, 18, 8, 14
@@ -18,9 +16,9 @@ _CHARACTER = 7.3
 _MOST_STEPS, _MOST_LINES = 150, 12
 
 
-def picture(graph: Graph) -> str:
-    canvas = _Canvas()
-    canvas.region(graph.body, 0)
+def picture(compiled: CompiledGraph) -> str:
+    canvas = _Canvas(compiled)
+    canvas.region((compiled.plan or compiled.graph).body, 0)
     if not canvas.shapes:
         return ""
     size = f'viewBox="0 0 {_WIDTH + _MARGIN} {canvas.y}" width="{_WIDTH + _MARGIN}"'
@@ -28,7 +26,8 @@ def picture(graph: Graph) -> str:
 
 
 class _Canvas:
-    def __init__(self) -> None:
+    def __init__(self, compiled: CompiledGraph) -> None:
+        self._timings = compiled.timings
         self.shapes: list[str] = []
         self.y = 1
         self._steps = 0
@@ -47,13 +46,14 @@ class _Canvas:
                 self.region(node.region, depth)
             elif node.op is KERNEL:
                 kernel = node.kwargs["kernel"]
-                lines = [f"kernel over {extents(node)}", *_quoted(fused_lines(node))]
-                self._step("native", lines, depth, kernel.reads, kernel.writes)
+                self._step("native", self._caption(node), depth, kernel.reads, kernel.writes)
             elif node.call is not None or node.op is ops.MATMUL:
-                name = callable_name(node.call.target) if node.call else "matrix product (BLAS)"
-                lines = [name, *_quoted([node.location] if node.location else [])]
-                made = (*node.results, *node.writes)
-                self._step("library_call", lines, depth, tuple(node.operands()), made)
+                reads, made = tuple(node.operands()), (*node.results, *node.writes)
+                self._step("library_call", self._caption(node), depth, reads, made)
+
+    def _caption(self, step: Node) -> list[str]:
+        time = f": {duration(self._timings[step])}" if step in self._timings else ""
+        return [label(step) + time, *(f"{at.line}: {source_line(at)}" for at in lines_of(step))]
 
     def _base(self, array: Value) -> Value:
         return self._bases.get(array, array)
@@ -61,7 +61,7 @@ class _Canvas:
     def _loop(self, node: Node, depth: int) -> None:
         assert node.region is not None
         top, position = self.y, len(self.shapes)
-        self._texts(["native loop", *_quoted([node.location] if node.location else [])], depth)
+        self._texts(self._caption(node), depth)
         for initial, *carried in zip(node.args[1:], node.region.params[1:], node.results):
             if isinstance(initial, Value):
                 self._bases.update(dict.fromkeys(carried, self._base(initial)))
@@ -105,10 +105,6 @@ class _Canvas:
                 f'<text x="{depth * _INSET + 10}" y="{self.y}"{weight}>{text}</text>'
             )
         self.y += _GAP + 2
-
-
-def _quoted(locations: list[Location]) -> Iterator[str]:
-    return (f"{location.line}: {source_line(location)}" for location in locations)
 
 
 def _box(kind: str, depth: int, top: int, height: int) -> str:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import enum
 import linecache
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
+from framefuse._messages import Note
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.plan.planner import is_library_call
 from framefuse.backends.plan.printer import Listing
@@ -30,12 +32,12 @@ class Tier(enum.IntEnum):
 
 
 @attrs.frozen
-class Note:
-    text: str
-    location: Location | None
+class Timing:
+    """The time that a kernel, a call or a loop has taken. A loop's leaves out the steps in it."""
 
-    def __str__(self) -> str:
-        return self.text
+    node: Node
+    seconds: float
+    runs: int
 
 
 @attrs.define
@@ -47,6 +49,11 @@ class CompiledGraph:
     guards: list[str] = attrs.Factory(list)
     remarks: list[Note] = attrs.Factory(list)
     code: list[str] = attrs.Factory(list)
+    read_timings: Callable[[], Mapping[Node, tuple[float, int]]] = dict
+
+    @property
+    def timings(self) -> dict[Node, Timing]:
+        return {node: Timing(node, *totals) for node, totals in self.read_timings().items()}
 
     @property
     def operations(self) -> list[Node]:
@@ -71,8 +78,8 @@ class Explanation:
     """Prints as a summary in a terminal, and shows as a page in Jupyter.
 
     :ivar result: what the call returned.
-    :ivar graphs: for each graph its `graph`, `guards`, `kernels`, `library_calls`, generated `code`
-        and `remarks` on what was not fused or threaded.
+    :ivar graphs: for each graph its `graph`, `guards`, `kernels`, `library_calls`, generated
+        `code`, `timings`, and `remarks` on what was not fused or threaded.
     :ivar breaks: the graph breaks and the frames given up, each with `text` and `location`.
     :ivar recompiles: why further versions were compiled.
     """
@@ -81,28 +88,40 @@ class Explanation:
     graphs: list[CompiledGraph] = attrs.Factory(list)
     breaks: list[Note] = attrs.Factory(list)
     recompiles: list[Note] = attrs.Factory(list)
+    _latest: dict[int, CompiledGraph] = attrs.field(factory=dict, init=False)  # by thread
 
     @contextlib.contextmanager
-    def gathering(self) -> Iterator[None]:
-        with config.patch(background=False), logs.listening(self._listen):
+    def gathering(self, *, all_threads: bool = False) -> Iterator[None]:
+        with config.patch(background=False), logs.listening(self._listen, all_threads=all_threads):
             yield
 
-    def _listen(self, topic: str, message: object, args: tuple[object, ...]) -> None:
-        subject = next((x for x in args if isinstance(x, Graph | Listing | Location)), None)
-        if isinstance(subject, Graph):
-            self.graphs.append(CompiledGraph(subject))
-        elif isinstance(subject, Listing):
-            self.graphs[-1].plan = subject.graph
-        else:
-            note = Note(str(message) % args if args else str(message), subject)
-            if topic in ("graph_breaks", "recompiles"):
-                (self.breaks if topic == "graph_breaks" else self.recompiles).append(note)
-            elif self.graphs and topic == "guards":
-                self.graphs[-1].guards += [line.strip() for line in note.text.splitlines()[1:]]
-            elif self.graphs and topic == "output_code":
-                self.graphs[-1].code.append(note.text)
-            elif self.graphs and topic == "fusion" and note not in self.graphs[-1].remarks:
-                self.graphs[-1].remarks.append(note)
+    def _listen(self, topic: str, message: Any, args: tuple[object, ...]) -> None:
+        compiled = self._latest.get(thread := threading.get_ident())
+        match topic, args:
+            case "graph", (Graph() as graph,):
+                self._latest[thread] = compiled = CompiledGraph(graph)
+                self.graphs.append(compiled)
+            case "graph_breaks", _:
+                _add(self.breaks, _note(message, args))
+            case "recompiles", _:
+                self.recompiles.append(_note(message, args))
+            case _ if compiled is None:
+                pass
+            case "fusion", (Listing(graph=plan),):
+                compiled.plan = plan
+            case "fusion", _:
+                _add(compiled.remarks, _note(message, args))
+            case "guards", _:
+                compiled.guards += map(str.strip, _note(message, args).text.splitlines()[1:])
+            case "output_code", _:
+                compiled.code.append(_note(message, args).text)
+            case "timings", _:
+                compiled.read_timings = message
+
+    def slowest(self) -> list[Timing]:
+        """The timed steps of all the graphs, the longest first."""
+        timings = (timing for compiled in self.graphs for timing in compiled.timings.values())
+        return sorted(timings, key=lambda timing: -timing.seconds)
 
     def tiers(self) -> dict[str, dict[int, Tier]]:
         """How each line runs, by file and line number."""
@@ -140,11 +159,24 @@ class Explanation:
         return summary(self)
 
 
+def _note(message: object, args: tuple[object, ...]) -> Note:
+    if args and isinstance(args[0], Note):
+        return args[0]
+    location = next((arg for arg in args if isinstance(arg, Location)), None)
+    return Note(str(message) % args if args else str(message), location)
+
+
+def _add(notes: list[Note], note: Note) -> None:
+    """Each version of a function meets the same break."""
+    if note not in notes:
+        notes.append(note)
+
+
 def source_line(location: Location) -> str:
     return linecache.getline(location.filename, location.line).strip()
 
 
-def fused_lines(kernel: Node) -> list[Location]:
-    """The user's lines that have a part in a kernel, each once."""
-    places = kernel.kwargs["locations"]
+def lines_of(step: Node) -> list[Location]:
+    """The user's lines that have a part in a step, each once."""
+    places = step.kwargs["locations"] if step.op is KERNEL else [step.location]
     return list({(p.filename, p.line): p for p in places if p is not None}.values())

@@ -6,7 +6,9 @@ import os
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from framefuse._explain.report import CompiledGraph, Explanation, fused_lines, source_line
+from framefuse._explain.report import CompiledGraph, Explanation, Timing, lines_of, source_line
+from framefuse.backends.plan.kernel import Kernel, Loop
+from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import ops
 from framefuse.graph.ir import Location, Node
 from framefuse.graph.printer import Printer, callable_name
@@ -18,9 +20,10 @@ def summary(report: Explanation) -> str:
     lines = [headline(report)]
     lines += _section("Graph breaks", (note.text for note in report.breaks), "")
     lines += _section("Recompiles", (note.text for note in report.recompiles), "")
+    lines += _section("Time", map(_timing, report.slowest()), "")
     for number, compiled in enumerate(report.graphs, 1):
         lines += ["", f"Graph {number}: {title(compiled)}"]
-        lines += _section("Kernels", map(_kernel, compiled.kernels))
+        lines += _section("Kernels", map(_step, compiled.kernels))
         lines += _section("Calls back to Python", map(_call, compiled.calls))
         lines += _section("Remarks", (note.text for note in compiled.remarks))
         lines += _section("Guards", compiled.guards)
@@ -41,9 +44,31 @@ def title(compiled: CompiledGraph) -> str:
     return f"{compiled.graph.name} ({_counted(operation=len(compiled.operations), loop=loops)})"
 
 
-def extents(kernel: Node) -> str:
-    axes = kernel.kwargs["kernel"].axes
-    return " x ".join(Printer().size(axis.extent) for axis in axes) or "a whole array"
+def label(step: Node) -> str:
+    if step.op is KERNEL:
+        extents = _extents(step.kwargs["kernel"])
+        return f"kernel over {' x '.join(extents)}" if extents else "kernel"
+    if step.call is not None:
+        return callable_name(step.call.target)
+    return "native loop" if step.op is ops.LOOP else "matrix product (BLAS)"
+
+
+def _extents(loop: Kernel | Loop) -> list[str]:
+    """Its own, and those of the deepest nest of loops in it."""
+    inner = (_extents(statement) for statement in loop.body if isinstance(statement, Loop))
+    return [Printer().size(axis.extent) for axis in loop.axes] + max(inner, key=len, default=[])
+
+
+def duration(timing: Timing) -> str:
+    runs = f" in {timing.runs:,} runs" if timing.runs > 1 else ""
+    return f"{timing.seconds * 1e3:,.3f} ms{runs}"
+
+
+def places(step: Node) -> str:
+    by_file: dict[str, list[int]] = {}
+    for location in lines_of(step):
+        by_file.setdefault(location.filename, []).append(location.line)
+    return " ".join(f"{file}:{','.join(map(str, sorted(ns)))}" for file, ns in by_file.items())
 
 
 def place(location: Location | None) -> str:
@@ -72,11 +97,13 @@ def _section(heading: str, items: Iterable[str], indent: str = "  ") -> Iterator
             yield f"{indent}  and {len(found) - _MOST_ITEMS} more"
 
 
-def _kernel(node: Node) -> str:
-    lines = (f"  {place(line)}  {source_line(line)}" for line in fused_lines(node))
-    return "\n".join([f"over {extents(node)}", *lines])
+def _step(node: Node) -> str:
+    return "\n".join([label(node), *(f"  {place(at)}  {source_line(at)}" for at in lines_of(node))])
 
 
 def _call(node: Node) -> str:
-    assert node.call is not None
-    return f"{place(node.location)}  {callable_name(node.call.target)}"
+    return f"{place(node.location)}  {label(node)}"
+
+
+def _timing(timing: Timing) -> str:
+    return f"{duration(timing):>24}  {places(timing.node)}  {label(timing.node)}"

@@ -78,7 +78,7 @@ def test_every_kind_of_callable_compiles_once(make):
     assert framefuse.stats().graphs == 1
 
 
-@pytest.mark.parametrize("kind", DOUBLERS.keys() - {"bound compiled method"})
+@pytest.mark.parametrize("kind", sorted(DOUBLERS.keys() - {"bound compiled method"}))
 def test_pickle_and_copy(kind):
     compiled = DOUBLERS[kind]()
     for clone in (pickle.loads(pickle.dumps(compiled)), copy.deepcopy(compiled)):

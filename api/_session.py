@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import linecache
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
+from framefuse import _messages
 from framefuse._settings import Settings
 from framefuse._trampoline import Continuation, Handover
 from framefuse.graph import ops, sizes
-from framefuse.graph.ir import Graph
+from framefuse.graph.ir import Graph, Location
 from framefuse.graph.types import ArrayType, ScalarType
 from framefuse.runtime import logs, stats
 from framefuse.runtime.cache import RETURN_NONE, RETURN_TUPLE, RETURN_VALUE, Cache, Entry
 from framefuse.runtime.config import config
-from framefuse.runtime.errors import BackendCompilerFailed, Unsupported, warn_once
+from framefuse.runtime.errors import Unsupported
 from framefuse.runtime.guards import Equals, Guard, HasType, IsArray, IsInt64, SizeHolds
-from framefuse.tracer.exits import Break, Departure, Exit, Return
+from framefuse.tracer.exits import Departure, Exit, Return
 from framefuse.tracer.shapes import History
 from framefuse.tracer.signals import OverBudget
 from framefuse.tracer.trace import Trace, trace_call, trace_continuation
@@ -37,9 +36,7 @@ class _Site:
 
 def compile_frame(settings: Settings, cache: Cache, function: Any, args: tuple[Any, ...]) -> None:
     site = cache.state = cache.state or _Site()
-    code = function.__code__
-    subject = f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
-    session = _Session(settings, cache, function, args, subject)
+    session = _Session(settings, cache, function, args, _messages.definition_of(function.__code__))
     session.compile(lambda: trace_call(function, args, site.history, settings.dynamic))
 
 
@@ -64,9 +61,7 @@ class _Resumer:
 
     def _compile(self, cache: Cache, continuation: Continuation, args: tuple[Any, ...]) -> None:
         layouts, history, dynamic = continuation.frames, cache.state.history, self.settings.dynamic
-        code, line = layouts[-1].program.code, layouts[-1].program.steps[layouts[-1].index].line
-        subject = f"the rest of {code.co_qualname} ({code.co_filename}:{line})"
-        session = _Session(self.settings, cache, None, args, subject)
+        session = _Session(self.settings, cache, None, args, _messages.position_of(layouts))
         session.compile(lambda: trace_continuation(layouts, args, history, dynamic))
 
 
@@ -78,7 +73,7 @@ class _Session:
     cache: Cache
     function: Any
     args: tuple[Any, ...]
-    subject: str
+    place: Location
 
     def compile(self, trace: Callable[[], Trace]) -> None:
         started = time.perf_counter()
@@ -86,18 +81,18 @@ class _Session:
             if self._may_compile_again():
                 self._add_entry(trace())
         except OverBudget as reason:
+            note = _messages.too_large(self.place, str(reason))
             if self.settings.fullgraph:
-                raise Unsupported(f"{self.subject} cannot be compiled: {reason}.") from None
-            self._give_up(str(reason))
+                raise Unsupported(note.text) from None
+            self._give_up(note)
         except Unsupported:
             raise
         except RecursionError:
-            self._give_up("the stack is too deep to compile in")
+            self._give_up(_messages.too_large(self.place, "the stack is too deep to compile in"))
         except Exception as error:
             if not config.suppress_errors:
                 raise
-            self._give_up(f"the compiler failed: {error}")
-            warn_of_fault(self.subject, error)
+            self._give_up(_messages.fault(self.place, error))
         finally:
             stats.bump("compile_seconds", time.perf_counter() - started)
 
@@ -108,31 +103,28 @@ class _Session:
         if is_over or logs.enabled("recompiles"):
             reasons = self.cache.explain_miss(self.function, self.args) or ["what it used is gone"]
             if is_over:
-                self._give_up(
-                    f"it was compiled {self.cache.added} times, and now {reasons[0]};"
-                    " config.recompile_limit allows more"
-                )
+                self._give_up(_messages.too_many_versions(self.place, reasons, self.cache.added))
                 return False
-            logs.log("recompiles", "recompiling %s: %s", self.subject, "; ".join(reasons[:4]))
+            logs.log("recompiles", "%s", _messages.recompile(self.place, reasons, self.cache.added))
         stats.bump("recompiles")
         return True
 
-    def _give_up(self, why: str) -> None:
+    def _give_up(self, note: _messages.Note) -> None:
         self.cache.close()
         stats.bump("fallbacks")
         for topic in ("graph_breaks", "recompiles"):
             if logs.enabled(topic):
-                logs.log(topic, "%s runs in the interpreter: %s", self.subject, why)
+                logs.log(topic, "%s", note)
                 break
 
     def _add_entry(self, trace: Trace) -> None:
-        causes = (way.cause for way in trace.exits if isinstance(way, Departure))
-        breaks = list(dict.fromkeys(filter(None, causes)))
+        departures = (way for way in trace.exits if isinstance(way, Departure))
+        breaks = list({way.cause: way for way in departures if way.cause}.values())
         if breaks and self.settings.fullgraph:
-            raise Unsupported(describe_break(breaks[0]))
+            raise Unsupported(_messages.graph_break(breaks[0]).text)
         stats.bump("graph_breaks", len(breaks))
-        for cause in breaks if logs.enabled("graph_breaks") else ():
-            logs.log("graph_breaks", "%s%.0s", describe_break(cause), cause.location)  # for explain
+        for way in breaks if logs.enabled("graph_breaks") else ():
+            logs.log("graph_breaks", "%s", _messages.graph_break(way))
         work = _work(trace.graph)
         if not work and not breaks and not self.settings.fullgraph and self.function is not None:
             self._leave_plain(trace.guards)
@@ -140,11 +132,11 @@ class _Session:
         logs.log("graph", "%s", trace.graph)
         if logs.enabled("guards"):
             listing = "".join(f"\n    {guard}" for guard in trace.guards)
-            logs.log("guards", "guards of %s:%s", self.subject, listing)
+            logs.log("guards", "%s: guards%s", self.place, listing)
         resumer = _Resumer(self.settings, self.cache.state.continuations)
         exits = [_ending(way, self.settings, resumer, work) for way in trace.exits]
         if not work and not self.settings.fullgraph:
-            self.cache.add(Entry(trace.guards, trace.sources, trace.graph.replay, exits))
+            self.cache.add(Entry(trace.guards, trace.sources, trace.graph.replay, exits, idle=True))
             return
         examples = [source.fetch(self.function, self.args) for source in trace.sources]
         stats.bump("graphs")
@@ -164,8 +156,7 @@ class _Session:
         try:
             return build()
         except Exception as error:
-            self._give_up(f"the compiler failed: {error}")
-            warn_of_fault(self.subject, error)
+            self._give_up(_messages.fault(self.place, error))
             return None
         finally:
             stats.bump("compile_seconds", time.perf_counter() - started)
@@ -177,12 +168,12 @@ class _Session:
         )
         if not sees_arrays:
             guards = [_of_class_only(guard) for guard in guards if not isinstance(guard, SizeHolds)]
-        logs.log("graph", "%s has nothing to compile", self.subject)
+        logs.log("graph", "%s: nothing to compile", self.place)
         self.cache.add(Entry(guards))
-        if self.cache.added > 1 and not any(entry.run for entry in self.cache.entries):
-            if self.cache.added >= config.recompile_limit:
-                self.cache.entries.clear()
-                self.cache.close()
+        never_compiled = not any(entry.run for entry in self.cache.entries)
+        if never_compiled and self.cache.added >= max(config.recompile_limit, 2):
+            self.cache.entries.clear()
+            self.cache.close()
 
 
 def _of_class_only(guard: Guard) -> Guard:
@@ -213,28 +204,3 @@ def _ending(way: Exit, settings: Settings, resumer: _Resumer, work: float) -> An
     if way.recipe is not None:
         return way.recipe.only
     return RETURN_TUPLE if way.is_tuple else RETURN_VALUE if way.count else RETURN_NONE
-
-
-def describe_break(cause: Break) -> str:
-    lines, location = [], cause.location
-    if location is not None:
-        lines.append(f"{location}: graph break")
-        if source := linecache.getline(location.filename, location.line).strip():
-            lines.append(f"    {source}")
-        caller = location.caller
-        while caller is not None and len(lines) < 8:
-            lines.append(f"  called from {caller}")
-            caller = caller.caller
-    lines.append(f"The interpreter runs this, because {cause.why}.")
-    if cause.remedy:
-        lines.append(f"To compile it: {cause.remedy}.")
-    return "\n".join(lines)
-
-
-def warn_of_fault(subject: str, error: Exception) -> None:
-    is_backend = isinstance(error, BackendCompilerFailed)
-    cause = str(error) if is_backend else f"framefuse failed with {type(error).__name__}: {error}"
-    summary = "\n".join(cause.splitlines()[:8])
-    detail = "".join(traceback.format_exception(error)) if config.verbose else ""
-    hint = detail or "FRAMEFUSE_VERBOSE=1 shows the traceback."
-    warn_once(f"{subject} runs uncompiled: {summary}\n{hint}", key=cause.partition("\n")[0])

@@ -42,12 +42,12 @@ class Handover:
     resume: Callable[[Continuation, tuple[Any, ...]], Any]
     work: float
 
-    def __call__(self, *values: Any) -> Any:
+    def __call__(self, values: list[Any]) -> Any:
         handover: Any = self
         visits: dict[Continuation, int] = collections.Counter()
         while True:
             frames, error = handover._restore(values)
-            del values
+            values.clear()
             found = handover._interpret(frames, error, visits)
             if found is None:
                 if frames.error is None:
@@ -58,7 +58,7 @@ class Handover:
                     frames.error = error = None
             continuation, (entry, inputs) = found
             del frames, found
-            index, *values = entry.run(*inputs)  # type: ignore[assignment]
+            index, *values = entry.run(*inputs)
             del inputs
             handover = entry.exits[index]
             if not isinstance(handover, Handover):
@@ -106,7 +106,7 @@ class Handover:
 
 def _finish(ending: Any, values: Any) -> Any:
     if callable(ending):
-        return ending(*values)
+        return ending(values)
     if ending == RETURN_TUPLE:
         return tuple(values)
     return values[0] if ending == RETURN_VALUE else None

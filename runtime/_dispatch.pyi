@@ -23,16 +23,15 @@ class Entry:
     run: Any
     exits: tuple[Any, ...]
     watch: bool
-    def __init__(self, program: Program, run: Any, exits: tuple[Any, ...], watch: bool) -> None: ...
+    def __init__(
+        self, program: Program, run: Any, exits: tuple[Any, ...], watch: bool, idle: bool
+    ) -> None: ...
 
 class Cache:
     entries: list[Any]
     closed: bool
     settings: Any
-    plain_calls: int
-    plain_seconds: float
-    compiled_calls: int
-    compiled_seconds: float
+    def timings(self) -> tuple[tuple[int, float, float], tuple[int, float, float]]: ...
     def lookup(
         self, function: Any, args: tuple[Any, ...], /
     ) -> tuple[Any, tuple[Any, ...]] | None: ...

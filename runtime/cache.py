@@ -15,7 +15,7 @@ from framefuse.runtime.program import Assembler
 from framefuse.runtime.sources import Source
 
 # How a call ends once `run` has returned (exit_index, *values). An exit may also be a callable,
-# which is called with *values and gives the result.
+# which gives the result from a list of the values. It may empty the list, to let go of them.
 RETURN_VALUE: Final = _dispatch.RETURN_VALUE  # values[0]
 RETURN_TUPLE: Final = _dispatch.RETURN_TUPLE  # tuple(values)
 RETURN_NONE: Final = _dispatch.RETURN_NONE
@@ -32,7 +32,8 @@ class Entry(_dispatch.Entry):
 
     On a hit ``run(*inputs)`` returns ``(exit_index, *values)`` and ``exits[exit_index]`` ends the
     call; the hook is off for both. ``run=None`` means the plain function, with the hook watching
-    the frames beneath it if `watch`.
+    the frames beneath it if `watch`. An `idle` entry does no array work; while none follows from
+    its exits either, most of its calls go to the plain function.
 
     The collector cannot see through a code object. So nothing here may hold the function's own
     code (keep ``code.replace()``), the function or its globals (ask for them as inputs).
@@ -46,12 +47,13 @@ class Entry(_dispatch.Entry):
         exits: Sequence[Exit] = (),
         *,
         watch: bool = False,
+        idle: bool = False,
     ) -> None:
         self.guards = tuple(guards)
         self.inputs = tuple(inputs)
         assembler = Assembler(self.guards, self.inputs)
         self._origins = assembler.origins
-        super().__init__(assembler.program(), run, tuple(exits), watch)
+        super().__init__(assembler.program(), run, tuple(exits), watch, idle or run is None)
 
     def explain_miss(self, function: Any, args: Sequence[Any]) -> str | None:
         """Why this entry does not fit the call, or None if it does."""

@@ -17,6 +17,7 @@ from framefuse.graph.tracebacks import point_at_user_code
 from framefuse.graph.types import OBJECT
 from framefuse.runtime import hook
 from framefuse.runtime.sources import MISSING, Fixed, Source
+from framefuse.tracer import constants
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.inputs import Inputs
 from framefuse.tracer.signals import Restart
@@ -83,7 +84,7 @@ class Recipe:
             slots.append(function(*[slots[index] for index in arguments]))
         return tuple([slots[index] for index in self._outputs])
 
-    def only(self, *leaves: Any) -> Any:
+    def only(self, leaves: Sequence[Any]) -> Any:
         return self(*leaves)[0]
 
 
@@ -166,7 +167,7 @@ class Writer:
     def _compound(self, compound: Compound) -> Reference:
         if isinstance(compound, Tuple) and compound.form is not None:
             items = self.call(intrinsics.build_tuple, *compound.parts)
-            return self.call(tuple.__new__, compound.form, items)
+            return self.call(constants.new_tuple, compound.form, items)
         if isinstance(compound, View):
             return self.call(operator.methodcaller(compound.form), *compound.parts)  # type: ignore[arg-type]
         return self.call(_COMPOUNDS[type(compound)], *compound.parts)

@@ -12,6 +12,11 @@ enum { RETURN_VALUE, RETURN_TUPLE, RETURN_NONE };
 /* Frames of ours must not count against the user's recursion limit. */
 enum { FRAMES_OF_AN_EXIT = 6, FRAMES_OF_THE_COMPILER = 1000 };
 
+/* Stepping through graph breaks costs microseconds, and gains nothing if no array work follows.
+ * After so many such calls in a row, an entry lets the plain function take the next so many. */
+enum { IDLE_CALLS = 32, RESTING_CALLS = 512 };
+static size_t working_hits;
+
 static PyObject *decide_policy, *new_cache, *tidy_traceback, *compile_frame_name;
 
 static PyObject *call_back(PyObject *callback, PyObject *const *args, size_t count)
@@ -33,15 +38,16 @@ typedef struct {
     PyObject_HEAD
     Program *program;
     PyObject *run, *exits;
-    char watch;
+    char watch, idle;
+    int idle_calls, resting_calls;
 } Entry;
 
 static int entry_init(Entry *self, PyObject *args, PyObject *keywords)
 {
     PyObject *program, *run, *exits;
-    int watch;
-    if (!PyArg_ParseTuple(args, "O!OO!p", &ProgramType, &program, &run, &PyTuple_Type, &exits,
-                          &watch))
+    int watch, idle;
+    if (!PyArg_ParseTuple(args, "O!OO!pp", &ProgramType, &program, &run, &PyTuple_Type, &exits,
+                          &watch, &idle))
         return -1;
     if (self->program) {
         PyErr_SetString(PyExc_TypeError, "an entry cannot be changed");
@@ -51,6 +57,7 @@ static int entry_init(Entry *self, PyObject *args, PyObject *keywords)
     self->run = Py_NewRef(run);
     self->exits = Py_NewRef(exits);
     self->watch = (char)watch;
+    self->idle = (char)idle;
     return 0;
 }
 
@@ -122,6 +129,7 @@ static inline Entry *find(Cache *cache, const Call *call, Registers *registers)
                 memmove(items + 1, items, i * sizeof *items);
                 items[0] = entry;
             }
+            working_hits += !((Entry *)entry)->idle;
             return (Entry *)entry;
         }
         registers_release(registers);
@@ -165,12 +173,27 @@ static Py_NO_INLINE Entry *find_and_run(Cache *cache, const Call *call, PyObject
             !(entry = find(cache, call, &registers)))
             return NULL;
     }
-    if (likely(entry->run != Py_None)) {
+    if (unlikely(entry->resting_calls)) {
+        entry->resting_calls--;
+        Py_CLEAR(entry);
+    }
+    else if (likely(entry->run != Py_None)) {
         size_t count = entry->program->input_count | PY_VECTORCALL_ARGUMENTS_OFFSET;
         *returned = PyObject_Vectorcall(entry->run, registers.inputs, count, NULL);
     }
     registers_release(&registers);
     return entry;
+}
+
+/* One call that led to work is enough to keep the entry awake for good. */
+static void note_idleness(Entry *entry, bool was_idle)
+{
+    if (!was_idle)
+        entry->idle_calls = -1;
+    else if (entry->idle_calls == IDLE_CALLS)
+        entry->resting_calls = RESTING_CALLS;
+    else if (entry->idle_calls >= 0)
+        entry->idle_calls++;
 }
 
 static void hide_our_frames(void)
@@ -192,16 +215,28 @@ static void hide_our_frames(void)
     Py_XDECREF(traceback);
 }
 
-static PyObject *call_exit(Cache *cache, PyObject *exit, PyObject *const *values, Py_ssize_t count)
+/* The exit owns the values from here on, so each dies when the user's code is done with it. */
+static PyObject *call_exit(Cache *cache, Entry *entry, PyObject *exit, PyObject **returned)
 {
+    Py_ssize_t count = PyTuple_GET_SIZE(*returned) - 1;
+    PyObject *values = PyList_New(count);
+    if (values == NULL)
+        return NULL;
+    for (Py_ssize_t i = 0; i < count; i++)
+        PyList_SET_ITEM(values, i, Py_NewRef(PyTuple_GET_ITEM(*returned, i + 1)));
+    Py_CLEAR(*returned);
+    size_t hits = working_hits;
     PyThreadState *tstate = PyThreadState_Get();
     /* The allowance is bounded, so that runaway recursion still ends. */
     int allowance = this_thread.depth <= 2 * DEEPEST_WATCHED ? FRAMES_OF_AN_EXIT : 0;
     allow_python_frames(tstate, allowance);
     cache->exits_running++;
-    PyObject *result = descend_call(exit, values, count, NULL);
+    PyObject *result = descend_call(exit, &values, 1, NULL);
     cache->exits_running--;
     allow_python_frames(tstate, -allowance);
+    Py_DECREF(values);
+    if (entry->idle)
+        note_idleness(entry, hits == working_hits);
     if (result == NULL)
         hide_our_frames();
     return result;
@@ -212,8 +247,9 @@ static inline Py_ssize_t small_int(PyObject *value)
     return likely(PyLong_CheckExact(value)) ? PyLong_AsSsize_t(value) : -1;
 }
 
-static inline PyObject *finish(Cache *cache, Entry *entry, PyObject *returned)
+static inline PyObject *finish(Cache *cache, Entry *entry, PyObject **owned)
 {
+    PyObject *returned = *owned;
     Py_ssize_t count = PyTuple_CheckExact(returned) ? PyTuple_GET_SIZE(returned) - 1 : -1;
     Py_ssize_t index = count >= 0 ? small_int(PyTuple_GET_ITEM(returned, 0)) : -1;
     if (likely(index >= 0 && index < PyTuple_GET_SIZE(entry->exits))) {
@@ -229,7 +265,7 @@ static inline PyObject *finish(Cache *cache, Entry *entry, PyObject *returned)
         case RETURN_NONE:
             Py_RETURN_NONE;
         default:
-            return call_exit(cache, exit, values, count);
+            return call_exit(cache, entry, exit, owned);
         }
     }
     return PyErr_Format(PyExc_TypeError,
@@ -248,8 +284,8 @@ Outcome dispatch(Cache *cache, const Call *call, PyObject **result)
         return PyErr_Occurred() ? FINISHED : RUN_PLAIN;
     Outcome outcome = FINISHED;
     if (likely(returned != NULL)) {
-        *result = finish(cache, entry, returned);
-        Py_DECREF(returned);
+        *result = finish(cache, entry, &returned);
+        Py_XDECREF(returned);
     }
     else if (entry->run == Py_None)
         outcome = entry->watch ? RUN_PLAIN_WATCHED : RUN_PLAIN;
@@ -298,6 +334,13 @@ static PyObject *cache_lookup(Cache *self, PyObject *const *args, Py_ssize_t cou
     return found;
 }
 
+static PyObject *cache_timings(Cache *self, PyObject *unused)
+{
+    Timing a = self->plain, b = self->compiled;
+    return Py_BuildValue("(Ldd)(Ldd)", a.calls, a.best_seconds, a.log_seconds, b.calls,
+                         b.best_seconds, b.log_seconds);
+}
+
 static PyTypeObject CacheType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "framefuse.runtime._dispatch.Cache",
@@ -312,15 +355,13 @@ static PyTypeObject CacheType = {
         {"entries", T_OBJECT, offsetof(Cache, entries), READONLY},
         {"settings", T_OBJECT, offsetof(Cache, settings), READONLY},
         {"closed", T_BOOL, offsetof(Cache, closed), 0},
-        {"plain_calls", T_LONGLONG, offsetof(Cache, plain.calls), READONLY},
-        {"plain_seconds", T_DOUBLE, offsetof(Cache, plain.best_seconds), READONLY},
-        {"compiled_calls", T_LONGLONG, offsetof(Cache, compiled.calls), READONLY},
-        {"compiled_seconds", T_DOUBLE, offsetof(Cache, compiled.best_seconds), READONLY},
         {NULL},
     },
     .tp_methods = (PyMethodDef[]){
         {"lookup", (PyCFunction)(void (*)(void))cache_lookup, METH_FASTCALL,
          "The entry that fits (function, args) and its inputs, or None."},
+        {"timings", (PyCFunction)cache_timings, METH_NOARGS,
+         "Of an adopted cache's plain calls, and of its compiled ones: see Timing."},
         {NULL},
     },
 };

@@ -61,8 +61,9 @@ def watching(function, args):
 def through_an_exit(function, args):
     """As a graph break does: leave to Python, which goes on with the hook watching."""
 
-    def resume(function, *args):
-        return call_watched(watcher, type(function)(code, function.__globals__), args)
+    def resume(values):
+        function, *args = values
+        return call_watched(watcher, type(function)(code, function.__globals__), tuple(args))
 
     watcher, code = Compiler(lambda *_: None), function.__code__.replace()
     return Entry([], [Callee(), *arguments(args)], lambda *values: (0, *values), [resume])
@@ -70,7 +71,7 @@ def through_an_exit(function, args):
 
 @pytest.mark.parametrize(
     ("exit", "result"),
-    [(RETURN_VALUE, 1), (RETURN_TUPLE, (1, 2)), (RETURN_NONE, None), (lambda a, b: b - a, 1)],
+    [(RETURN_VALUE, 1), (RETURN_TUPLE, (1, 2)), (RETURN_NONE, None), (sum, 3)],
 )
 def test_exits(exit, result):
     compiler = Compiler(functools.partial(echoing, exit=exit))

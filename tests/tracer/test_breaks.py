@@ -111,7 +111,7 @@ def test_dropped_generator_runs_its_finally():
             log.append("closed")
 
     def f(x, log):
-        for item in source(x * 2, log):
+        for item in source(x * 2, log):  # noqa: B007
             break
         log.append("after")
         return item
@@ -250,3 +250,28 @@ def test_hook_compiles_a_callback_from_native_code():
         return sorted(iter(rows), key=key)[0]
 
     check(f, np.arange(6.0)[::-1].reshape(3, 2), backend="eager", fullgraph=False)
+
+
+@pytest.mark.parametrize("interruption", [os.getpid, sys._getframe])
+def test_a_variable_deleted_after_a_break_is_freed(interruption):
+    def f(x):
+        big = x * 2
+        seen = weakref.ref(big)
+        interruption()
+        del big
+        return seen() is None
+
+    assert eager(f)(np.ones(3))
+
+
+def test_breaks_that_lead_to_no_array_work_are_mostly_left_to_the_interpreter():
+    def idle():
+        return os.getpid() and framefuse.is_compiling()
+
+    def working(x):
+        os.getpid()
+        return x + framefuse.is_compiling()
+
+    idle, working = eager(idle), eager(working)
+    assert sum(idle() for _ in range(1000)) < 50
+    assert all(working(np.zeros(1)) for _ in range(1000))

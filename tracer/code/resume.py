@@ -6,7 +6,7 @@ import dis
 import inspect
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -28,7 +28,7 @@ def resumption(
     variables: Mapping[str, Any],
     stack: Sequence[Any],
     error: BaseException | None = None,
-) -> tuple[FunctionType, list[Any]]:
+) -> tuple[FunctionType, Iterator[Any]]:
     """A function and its one argument, which together run the frame from the step `index`.
 
     That step must start an instruction, unless `error` is to be raised there. MISSING stands for
@@ -44,7 +44,8 @@ def resumption(
     resumed = FunctionType(codes[key], function.__globals__, function.__name__, None, closure)
     resumed.__qualname__ = function.__qualname__
     raised = [] if error is None else [error]
-    return resumed, [*(variables[name] for name in names), *raised, *reversed(stack)]
+    # An iterator lets go of its list once it is unpacked, which leaves the values to the frame.
+    return resumed, iter([*(variables[name] for name in names), *raised, *reversed(stack)])
 
 
 def _assemble(

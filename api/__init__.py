@@ -3,20 +3,10 @@
 ``framefuse.compile(f)`` behaves as ``f`` does, only faster.
 """
 
-from framefuse._compile import compile
-from framefuse._explain import explain
-from framefuse._reset import reset
-from framefuse.backends.registry import get_backend, list_backends, register_backend
+import typing as _typing
+
 from framefuse.runtime import VERSION as __version__
 from framefuse.runtime.config import config
-from framefuse.runtime.directives import (
-    allow_in_graph,
-    custom_op,
-    disable,
-    graph_break,
-    is_compiling,
-    mark_dynamic,
-)
 from framefuse.runtime.errors import (
     BackendCompilerFailed,
     FramefuseError,
@@ -24,8 +14,8 @@ from framefuse.runtime.errors import (
     Unsupported,
 )
 from framefuse.runtime.logs import set_logs
-from framefuse.runtime.stats import stats
 
+# ruff: noqa: F405
 __all__ = [
     "BackendCompilerFailed",
     "FramefuseError",
@@ -48,3 +38,20 @@ __all__ = [
     "set_logs",
     "stats",
 ]
+
+if _typing.TYPE_CHECKING:
+    from framefuse._public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """NumPy is imported no sooner than needed: a program under ``framefuse run`` may not use
+        it, or may first set its thread count."""
+        if name not in __all__:
+            raise AttributeError(f"module 'framefuse' has no attribute {name!r}")
+        from framefuse import _public
+
+        globals().update({key: value for key, value in vars(_public).items() if key in __all__})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

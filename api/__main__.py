@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 from framefuse import __version__
-from framefuse._cli import cache, doctor, explain, run
 
-# Each is a module with add_arguments(parser) and main(arguments); its docstring is its help.
-COMMANDS = {"run": run, "explain": explain, "doctor": doctor, "cache": cache}
+# Each is a module in `_cli` with add_arguments(parser) and main(arguments). Only one is imported.
+COMMANDS = {
+    "run": "Run an unchanged program, and compile its hot functions.",
+    "explain": "Run a program, and report what was compiled, what was not, and why.",
+    "doctor": "Check this installation, and run a kernel on each backend.",
+    "cache": "Show or clear the disk cache.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="framefuse", description="A compiler for array code.")
     parser.add_argument("--version", action="version", version=f"framefuse {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        summary = (module.__doc__ or "").partition("\n")[0]
+    for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(error=command.error)
-        module.add_arguments(command)
+        if name in argv[:1]:
+            module = importlib.import_module(f"framefuse._cli.{name}")
+            command.set_defaults(main=module.main, error=command.error)
+            module.add_arguments(command)
     arguments = parser.parse_args(argv)
-    return COMMANDS[arguments.command].main(arguments)
+    return arguments.main(arguments)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Find the hot functions of a program that has no decorators, and compile those that gain.
 
-A thread samples the stacks. Code that it sees often is adopted: the hook serves its next calls from
+The stacks are sampled. Code that shows often is adopted: the hook serves its next calls from
 a cache, which fills in the background, and times them. Code that turns out no faster is dropped.
 
 The hook makes every Python call dearer, and tracing stops the program. So both are paid for from a
@@ -9,35 +9,35 @@ budget, a share of the time so far plus all the time saved, and the hook is off 
 
 from __future__ import annotations
 
-import _thread
 import collections
 import gc
 import inspect
+import math
 import sys
 import threading
 import time
 from collections.abc import Iterable
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 from framefuse._settings import Settings
-from framefuse.runtime import _dispatch
+from framefuse.runtime import _dispatch, background
 from framefuse.runtime.hook import is_users
 from framefuse.runtime.stats import stats
 
 _ARRAY_LIBRARIES = ("numpy", "cupy", "torch")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
-_SAMPLE_SECONDS = 0.01
 _DEEPEST_SAMPLE = 50  # frames
 _HOT_SAMPLES = 3
 _TRIAL_CALLS = 5
 _WORTH_KEEPING = 0.95  # compiled time over plain time, at most
 _HOOK_SECONDS = 80e-9  # what the hook adds to a Python call
 _FIRST_TRACE_SECONDS = 0.15
-_SHARE_WITHOUT_ARRAYS, _SHARE_WITH_ARRAYS = 0.02, 0.3
+_USUAL_SHARE = 0.02
+_TRIAL_SHARE, _TRIAL_SECONDS = 0.3, 5.0  # for so long after an adoption, in a program with arrays
 
 
 @attrs.frozen(eq=False)
@@ -57,40 +57,63 @@ class _HotSettings(Settings):
         self.owner.tracing_seconds += time.perf_counter() - start
 
 
+class _Timing(NamedTuple):
+    calls: int
+    best: float
+    sum_of_logs: float
+
+    @property
+    def typical(self) -> float:
+        return math.exp(self.sum_of_logs / self.calls)
+
+
 @attrs.define
 class _Candidate:
     code: CodeType
     cache: Any
     verdict: str | None = None  # why it was dropped
 
+    def timings(self) -> tuple[_Timing, _Timing]:
+        plain, compiled = self.cache.timings()
+        return _Timing(*plain), _Timing(*compiled)
+
     @property
-    def is_timed(self) -> bool:
-        return self.cache.plain_calls > 0 and self.cache.compiled_calls > 0
+    def was_called(self) -> bool:
+        return any(timing.calls for timing in self.timings())
+
+    @property
+    def runs_compiled(self) -> bool:
+        return all(timing.calls for timing in self.timings()) and not self.verdict
 
     def seconds_saved(self) -> float:
-        gain = self.cache.plain_seconds - self.cache.compiled_seconds
-        return gain * self.cache.compiled_calls if self.is_timed else 0.0
+        plain, compiled = self.timings()
+        return (plain.typical - compiled.typical) * compiled.calls if self.runs_compiled else 0.0
 
     def reason_to_drop(self) -> str | None:
-        cache = self.cache
+        cache, (plain, compiled) = self.cache, self.timings()
         if cache.closed and not cache.entries:
             return "not compiled"
-        is_slow = cache.compiled_seconds + _HOOK_SECONDS > _WORTH_KEEPING * cache.plain_seconds
-        if self.is_timed and cache.compiled_calls >= _TRIAL_CALLS and is_slow:
-            return "no faster, so dropped"
+        is_settled = cache.added and plain.calls >= _TRIAL_CALLS and background.wait(0)
+        if is_settled and not any(entry.run for entry in list(cache.entries)):
+            return "nothing to compile"
+        if plain.calls and compiled.calls >= _TRIAL_CALLS:
+            # Calls differ in size, which can mislead either measure, but seldom both.
+            pairs = (plain.best, compiled.best), (plain.typical, compiled.typical)
+            if all(after + _HOOK_SECONDS > _WORTH_KEEPING * before for before, after in pairs):
+                return "no faster, so dropped"
         return None
 
     def __str__(self) -> str:
-        code, cache = self.code, self.cache
-        verdict = self.verdict or "not compiled"
-        if self.is_timed and not self.verdict:
-            factor = cache.plain_seconds / cache.compiled_seconds
-            verdict = f"{factor:.1f} times as fast, over {cache.compiled_calls} calls"
+        code, verdict = self.code, self.verdict or "not compiled"
+        if self.runs_compiled:
+            plain, compiled = self.timings()
+            factor = plain.typical / compiled.typical
+            verdict = f"{factor:.1f} times as fast, over {compiled.calls} calls"
         return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno}): {verdict}"
 
 
 class HotFunctions:
-    """A context manager, within which hot functions are compiled in every thread."""
+    """Compiles the hot functions of every thread, while another keeps calling `look`."""
 
     def __init__(self) -> None:
         self.tracing_seconds = 0.0
@@ -100,14 +123,27 @@ class HotFunctions:
         self._adopted: list[_Candidate] = []
         self._imports_arrays: dict[tuple[int, int], bool] = {}
         self._has_met_arrays = False
-        self._stop = threading.Event()
+        self._earned = 0.0
+        self._last_look = self._last_adoption = time.perf_counter()
+        self._frames_before = _dispatch.frames_seen()
 
-    def __enter__(self) -> None:
-        self._start, self._frames_before = time.perf_counter(), _dispatch.frames_seen()
-        _thread.start_new_thread(self._watch, ())  # unseen by the program's threading.enumerate()
+    def look(self) -> None:
+        """Take a sample, judge the adopted functions, and turn the hook on or off."""
+        for thread, frame in sys._current_frames().items():
+            if thread != threading.get_ident():
+                self._sample(frame)
+        del frame  # or its locals would outlive it
+        for candidate in list(self._adopted):
+            if reason := candidate.reason_to_drop():
+                candidate.verdict = reason
+                _dispatch.adopt(candidate.code, None)
+                self._adopted.remove(candidate)
+        before, self._last_look = self._last_look, time.perf_counter()
+        is_trying = self._has_met_arrays and before - self._last_adoption < _TRIAL_SECONDS
+        self._earned += (self._last_look - before) * (_TRIAL_SHARE if is_trying else _USUAL_SHARE)
+        _dispatch.serve_adopted(bool(self._adopted) and self._budget() > 0)
 
-    def __exit__(self, *exception: object) -> None:
-        self._stop.set()
+    def stop(self) -> None:
         _dispatch.serve_adopted(False)
 
     def may_trace(self, function: Any, args: tuple[Any, ...]) -> bool:
@@ -116,29 +152,14 @@ class HotFunctions:
         return self._has_met_arrays or self._budget() > _FIRST_TRACE_SECONDS
 
     def summary(self) -> str:
-        called = [c for c in self._candidates.values() if c.cache.plain_calls or c.verdict]
+        called = [c for c in self._candidates.values() if c.was_called]
         called.sort(key=_Candidate.seconds_saved, reverse=True)
         head = (
-            f"framefuse: {sum(c.is_timed and not c.verdict for c in called)} of {len(called)} hot "
+            f"framefuse: {sum(c.runs_compiled for c in called)} of {len(called)} hot "
             f"functions ran compiled, which saved about {self._seconds_saved():.2f} s; "
             f"compiling took {stats().compile_seconds:.2f} s"
         )
         return "\n  ".join([head, *map(str, called)])
-
-    def _watch(self) -> None:
-        me = threading.get_ident()
-        while not self._stop.wait(_SAMPLE_SECONDS):
-            for thread, frame in sys._current_frames().items():
-                if thread != me:
-                    self._sample(frame)
-            frame = None  # type: ignore[assignment]  # or its locals would outlive it
-            for candidate in list(self._adopted):
-                if reason := candidate.reason_to_drop():
-                    candidate.verdict = reason
-                    _dispatch.adopt(candidate.code, None)
-                    self._adopted.remove(candidate)
-            wanted = bool(self._adopted) and self._budget() > 0
-            _dispatch.serve_adopted(wanted and not self._stop.is_set())
 
     def _sample(self, innermost: FrameType) -> None:
         codes, near_arrays, frame = {}, False, innermost
@@ -166,13 +187,13 @@ class HotFunctions:
         candidate = _Candidate(code, _dispatch.cache_for(code, self._settings))
         self._candidates[id(code)] = candidate
         self._adopted.append(candidate)
+        self._last_adoption = time.perf_counter()
 
     def _seconds_saved(self) -> float:
-        return sum(candidate.seconds_saved() for candidate in list(self._adopted))
+        return sum(max(candidate.seconds_saved(), 0) for candidate in list(self._adopted))
 
     def _budget(self) -> float:
-        share = _SHARE_WITH_ARRAYS if self._has_met_arrays else _SHARE_WITHOUT_ARRAYS
-        earned = share * (time.perf_counter() - self._start) + self._seconds_saved()
+        earned = self._earned + self._seconds_saved()
         spent = (_dispatch.frames_seen() - self._frames_before) * _HOOK_SECONDS
         return earned - spent - (0 if self._has_met_arrays else self.tracing_seconds)
 

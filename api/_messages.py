@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import linecache
-import traceback
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
@@ -94,9 +93,14 @@ def fault(place: Location, error: Exception) -> Note:
     if isinstance(error, BackendCompilerFailed):
         cause, remedy = error.args[0].removesuffix(f"; {error.remedy}"), error.remedy or remedy
     note = _uncompiled(place, cause, remedy)
-    detail = ["\n", *traceback.format_exception(error)] if config.verbose else []
-    warn_once("".join([note.text, *detail]), key=cause.partition("\n")[0])
+    warn_once(note.text + (_traceback(error) if config.verbose else ""), cause.partition("\n")[0])
     return note
+
+
+def _traceback(error: Exception) -> str:
+    import traceback
+
+    return "".join(["\n", *traceback.format_exception(error)])
 
 
 def _uncompiled(place: Location, cause: str, remedy: str) -> Note:

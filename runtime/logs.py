@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
-import logging
+import functools
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from framefuse.runtime.errors import warn_once
+
+if TYPE_CHECKING:
+    import logging
 
 TOPICS = (
     "guards",
@@ -24,23 +27,6 @@ TOPICS = (
     "cache",
 )
 
-_LOGGERS = {topic: logging.getLogger(f"framefuse.{topic}") for topic in TOPICS}
-
-
-class _Stderr(logging.Handler):
-    """Writes to whatever ``sys.stderr`` is now, unless the application handles logs itself."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if not any(_writes_to_stderr(handler) for handler in logging.root.handlers):
-            print(f"[{record.name}] {record.getMessage()}", file=sys.stderr)
-
-
-def _writes_to_stderr(handler: logging.Handler) -> bool:
-    return getattr(handler, "stream", None) is sys.stderr and handler.level <= logging.DEBUG
-
-
-_HANDLER = _Stderr()
-
 Listener = Callable[[str, object, tuple[object, ...]], None]  # takes what `log` does
 _listeners: list[tuple[int | None, Listener]] = []  # each with its thread, or None for all
 
@@ -48,7 +34,7 @@ _listeners: list[tuple[int | None, Listener]] = []  # each with its thread, or N
 @contextlib.contextmanager
 def listening(listener: Listener, *, all_threads: bool = False) -> Iterator[None]:
     """Hand over all that this thread logs, unformatted, whichever topics are on."""
-    _listeners.append(entry := (None if all_threads else threading.get_ident(), listener))
+    _listeners.append(entry := (None if all_threads else _thread.get_ident(), listener))
     try:
         yield
     finally:
@@ -57,20 +43,50 @@ def listening(listener: Listener, *, all_threads: bool = False) -> Iterator[None
 
 def listener() -> Listener | None:
     """Who is making a report of this compile. A backend may do extra work to tell it more."""
-    ours = (None, threading.get_ident())
+    ours = (None, _thread.get_ident())
     return next((listener for thread, listener in _listeners[::-1] if thread in ours), None)
 
 
 def enabled(topic: str) -> bool:
     """Whether anybody listens: ask before building a message that is costly."""
-    return listener() is not None or _LOGGERS[topic].isEnabledFor(logging.DEBUG)
+    return listener() is not None or _is_on(topic)
 
 
 def log(topic: str, message: object, *args: object) -> None:
     """Log ``message % args``, which is formatted only when the topic is on."""
     if _listeners and (listen := listener()) is not None:
         listen(topic, message, args)
-    _LOGGERS[topic].debug(message, *args)
+    if _is_on(topic):
+        _logger(topic).debug(message, *args)
+
+
+def _is_on(topic: str) -> bool:
+    """Nobody can have asked for a log without importing `logging`, which takes 10 ms."""
+    debug = getattr(sys.modules.get("logging"), "DEBUG", None)
+    return debug is not None and _logger(topic).isEnabledFor(debug)
+
+
+@functools.cache
+def _logger(topic: str) -> logging.Logger:
+    import logging
+
+    return logging.getLogger(f"framefuse.{topic}")
+
+
+@functools.cache
+def _handler() -> logging.Handler:
+    """Writes to whatever ``sys.stderr`` is now, unless the application does so itself."""
+    import logging
+
+    def writes_to_stderr(handler: logging.Handler) -> bool:
+        return getattr(handler, "stream", None) is sys.stderr and handler.level <= logging.DEBUG
+
+    class Stderr(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if not any(map(writes_to_stderr, logging.root.handlers)):
+                print(f"[{record.name}] {record.getMessage()}", file=sys.stderr)
+
+    return Stderr()
 
 
 def offer_timings(read: Callable[[], Mapping[Any, tuple[float, int]]]) -> None:
@@ -92,13 +108,14 @@ def set_logs(*topics: str, **switches: bool) -> None:
             f"unknown log topic {name!r} in FRAMEFUSE_LOGS or set_logs; "
             f"the topics are {', '.join(TOPICS)} and all."
         )
-    for topic, logger in _LOGGERS.items():
+    for topic in TOPICS:
+        logger = _logger(topic)
         if wanted.get(topic, wanted.get("all", False)):
-            logger.setLevel(logging.DEBUG)
-            logger.addHandler(_HANDLER)
+            logger.setLevel("DEBUG")
+            logger.addHandler(_handler())
         else:
-            logger.setLevel(logging.NOTSET)
-            logger.removeHandler(_HANDLER)
+            logger.setLevel("NOTSET")
+            logger.removeHandler(_handler())
 
 
 if _requested := os.environ.get("FRAMEFUSE_LOGS"):

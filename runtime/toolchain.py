@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import shlex
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,15 +35,24 @@ def find_compiler() -> list[str]:
     if not chosen:
         commands = [[name] for name in _USUAL_COMPILERS]
     else:
-        commands = [[chosen] if shutil.which(chosen) else _words(chosen)]
+        commands = [[chosen] if _which(chosen) else _words(chosen)]
     for program, *arguments in commands:
-        if path := shutil.which(program):
+        if path := _which(program):
             return [os.path.abspath(path), *arguments]
     cause = f"CC={chosen!r} is not a program" if chosen else "no C compiler was found"
     raise ToolchainError(cause, remedy="install gcc or clang, or set CC to a C compiler")
 
 
+def _which(program: str) -> str | None:
+    """Importing `shutil` for this would load three compression libraries."""
+    folders = [""] if os.sep in program else os.get_exec_path()
+    paths = (os.path.join(folder, program) for folder in folders)
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
 def _words(command: str) -> list[str]:
+    import shlex
+
     try:
         return shlex.split(command)
     except ValueError:  # a quotation mark with no partner
@@ -54,7 +61,7 @@ def _words(command: str) -> list[str]:
 
 def _identity(compiler: list[str]) -> list[str]:
     """All that decides the machine code besides source and flags, found without a process."""
-    programs = filter(None, map(shutil.which, compiler))  # as in CC="ccache gcc"
+    programs = filter(None, map(_which, compiler))  # as in CC="ccache gcc"
     files = [(os.path.realpath(p), os.path.getsize(p), os.path.getmtime(p)) for p in programs]
     return [repr((compiler, files, platform.libc_ver())), cpu.model(), *sorted(cpu.features())]
 

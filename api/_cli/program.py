@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 import builtins
+import contextlib
 import os
-import pkgutil
 import runpy
 import sys
 from importlib.machinery import SourceFileLoader
@@ -48,7 +48,7 @@ def _start(main: ModuleType, name: str, is_module: bool) -> None:
     if is_module:
         _search_first(os.getcwd())
         run_module(name)
-    elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
+    elif _holds_modules(path):
         _search_first(path)
         run_module("__main__", alter_argv=False)
     else:
@@ -56,6 +56,14 @@ def _start(main: ModuleType, name: str, is_module: bool) -> None:
         loader = SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _holds_modules(path: str) -> bool:
+    """Whether it is a folder or a zip file."""
+    for finder in sys.path_hooks:
+        with contextlib.suppress(ImportError):
+            return finder(path) is not None
+    return False
 
 
 def _search_first(folder: str) -> None:

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import _thread
 import argparse
+import atexit
+import os
 import sys
+import time
+from typing import TYPE_CHECKING
 
 from framefuse._cli import program
-from framefuse._hot import HotFunctions
+
+if TYPE_CHECKING:
+    from framefuse._hot import HotFunctions
+
+_SAMPLE_SECONDS = 0.01
+_IDLE_SECONDS = 0.03
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,11 +25,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    hot = HotFunctions()
-    try:
-        with hot:
-            program.execute(arguments)
-    finally:
-        if arguments.summary:
-            print(hot.summary(), file=sys.stderr)
+    lookout = _Lookout()
+    atexit.register(lookout.finish, arguments.summary)  # the program's threads may outlive its end
+    lookout.start()
+    program.execute(arguments)
     return 0
+
+
+class _Lookout:
+    """A thread that looks for hot functions, once the program has imported NumPy.
+
+    It holds a lock while it works, so that a fork never copies half an import.
+    """
+
+    def __init__(self) -> None:
+        self._hot: HotFunctions | None = None
+        self._working = _thread.allocate_lock()
+        self._pid = os.getpid()
+        self._is_finished = False
+        os.register_at_fork(
+            before=self._working.acquire,
+            after_in_parent=self._working.release,
+            after_in_child=self._go_on_in_child,
+        )
+
+    def start(self) -> None:
+        _thread.start_new_thread(self._watch, ())  # unseen by the program's threading.enumerate()
+
+    def finish(self, summarise: bool) -> None:
+        with self._working:
+            self._is_finished = True
+        if self._hot is not None:
+            self._hot.stop()
+        if summarise and os.getpid() == self._pid:
+            nothing = "framefuse: the program did no array work that lasted"
+            print(nothing if self._hot is None else self._hot.summary(), file=sys.stderr)
+
+    def _go_on_in_child(self) -> None:
+        self._working.release()
+        if not self._is_finished:
+            self.start()
+
+    def _watch(self) -> None:
+        while True:
+            modules = len(sys.modules)
+            time.sleep(_IDLE_SECONDS if self._hot is None else _SAMPLE_SECONDS)
+            with self._working:
+                if self._is_finished:
+                    return
+                if self._hot is not None:
+                    self._hot.look()
+                elif _has_imported_numpy() and len(sys.modules) == modules:  # imports are over
+                    from framefuse._hot import HotFunctions
+
+                    self._hot = HotFunctions()
+
+
+def _has_imported_numpy() -> bool:
+    spec = getattr(sys.modules.get("numpy"), "__spec__", None)
+    return spec is not None and not getattr(spec, "_initializing", False)

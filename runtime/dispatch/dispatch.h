@@ -107,7 +107,7 @@ static inline void registers_release(Registers *registers)
 
 typedef struct {
     long long calls;
-    double best_seconds;
+    double best_seconds, log_seconds; /* the least, and the sum of the logarithms */
 } Timing;
 
 typedef struct {

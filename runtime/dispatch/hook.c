@@ -130,6 +130,7 @@ static PyObject *evaluate_adopted(Evaluation *evaluation, PyObject *function, Ca
     double seconds = now() - start;
     if (timing->calls++ == 0 || seconds < timing->best_seconds)
         timing->best_seconds = seconds;
+    timing->log_seconds += log(seconds + 1e-9);
     Py_DECREF(cache);
     return result;
 }

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, overload
 
 from framefuse import _pickling
+from framefuse._modules import CompiledModule, compiled_module
 from framefuse._settings import Settings, settings_for
 from framefuse.backends.registry import Backend
 from framefuse.runtime.directives import Compiled, is_disabled
@@ -92,7 +94,10 @@ def compile(  # type: ignore[misc]
         if not callable(fn) and not isinstance(fn, classmethod):
             hint = f"; did you mean backend={fn!r}?" if isinstance(fn, str) else ""
             raise TypeError(f"compile expects a callable, not {type(fn).__name__}{hint}")
-        return fn if disable else wrap(fn, settings)
+        if disable:
+            return fn
+        is_module = isinstance(fn, getattr(sys.modules.get("torch.nn"), "Module", ()))
+        return compiled_module(wrap(fn, settings)) if is_module else wrap(fn, settings)
 
     return decorate if fn is None else decorate(fn)
 
@@ -101,11 +106,13 @@ def wrap(target: Any, settings: Settings) -> Any:
     match target:
         case Compiled():
             return wrap(target._target, settings)
+        case CompiledModule():
+            return wrap(target._compiled_call, settings)
         case staticmethod() | classmethod():
             return type(target)(wrap(target.__func__, settings))
         case MethodType(__func__=Compiled() as compiled):
             return wrap(MethodType(compiled._target, target.__self__), settings)
-        case FunctionType() as function:
+        case FunctionType() as function if not str(function.__module__).startswith("torch.nn."):
             first = []
         case MethodType(__func__=FunctionType() as function):
             first = [target.__self__]

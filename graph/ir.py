@@ -11,7 +11,7 @@ import attrs
 from framefuse.graph import ops
 from framefuse.graph.ops import Op
 from framefuse.graph.sizes import Size, Symbol
-from framefuse.graph.types import INT, ArrayType, Type
+from framefuse.graph.types import INT, ArrayType, TensorType, Type
 
 
 class Value:
@@ -160,6 +160,11 @@ class Graph:
         values = [*self.inputs, *(result for node in self.body.walk() for result in node.results)]
         devices = {value.type.device for value in values if isinstance(value.type, ArrayType)}
         return "cuda" if "cuda" in devices else "cpu"
+
+    @property
+    def holds_tensors(self) -> bool:
+        values = [*self.inputs, *(result for node in self.body.walk() for result in node.results)]
+        return any(isinstance(value.type, TensorType) for value in values)
 
     @functools.cached_property
     def replay(self) -> Callable[..., tuple[Any, ...]]:

@@ -56,6 +56,20 @@ class ArrayType:
 
 
 @attrs.frozen
+class TensorType(ArrayType):
+    """A strided tensor of PyTorch's. `dtype` is what primitives compute on it in.
+
+    cls: its class, if that is known.
+    element, place: its `torch.dtype` and its `torch.device`.
+    """
+
+    cls: type | None = None
+    element: Any = None
+    place: Any = None
+    requires_grad: bool = False
+
+
+@attrs.frozen
 class ScalarType:
     """A Python number or a NumPy scalar, of exactly the class `cls`."""
 

@@ -6,6 +6,7 @@ import enum
 import re
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from framefuse.runtime.sources import MISSING
 from framefuse.tracer.code.intrinsics import EXHAUSTED, NOTHING
 from framefuse.tracer.dialects import dialect_knowing
+from framefuse.tracer.libraries import LIBRARIES, library_knowing
 
 _IMMUTABLE_TYPE = 1 << 8  # a flag of a class
 
@@ -44,13 +46,21 @@ def is_frozen_class(cls: type) -> bool:
     return all(base.__flags__ & _IMMUTABLE_TYPE for base in (cls, *(cls.__mro__ or ())))
 
 
+def new_tuple(cls: type, items: Iterable[Any]) -> Any:
+    """An instance of a subclass of tuple, made without running any Python."""
+    maker: Any = cls if cls.__flags__ & _IMMUTABLE_TYPE else tuple
+    return maker.__new__(cls, tuple(items))
+
+
 def is_plain_data(value: object) -> bool:
     """Immutable, and compared by value."""
     if type(value) in (tuple, frozenset):
         return all(map(is_plain_data, value))  # type: ignore[call-overload]
     if is_instance(value, np.generic):
         return is_frozen_class(type(value)) and type(value) is not np.void
-    return type(value) in _PLAIN_DATA or is_instance(value, np.dtype)
+    if type(value) in _PLAIN_DATA or is_instance(value, np.dtype):
+        return True
+    return any(type(value) in library.plain_data for library in LIBRARIES.values())
 
 
 def is_frozen_object(value: object) -> bool:
@@ -63,7 +73,9 @@ def is_frozen_object(value: object) -> bool:
         owner = value.__self__
         if is_instance(owner, types.ModuleType) or is_frozen_object(owner):
             return True
-    return callable(value) and dialect_knowing(value) is not None
+    if any(type(value) in library.singletons for library in LIBRARIES.values()):
+        return True
+    return callable(value) and (dialect_knowing(value) or library_knowing(value)) is not None
 
 
 def is_named(value: object) -> bool:

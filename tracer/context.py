@@ -169,7 +169,7 @@ class Context:
             return self._specialise(variable.value)
         if isinstance(variable, Tuple):
             items = map(self.constant, variable.parts)
-            return tuple.__new__(self.class_of(variable), items)  # type: ignore[type-var]
+            return constants.new_tuple(self.class_of(variable), items)
         if isinstance(variable, Slice | Range):
             return _CONSTRUCTORS[type(variable)](*map(self.constant, variable.parts))
         if isinstance(variable, Object) and variable.source and constants.is_key(variable.example):
@@ -225,7 +225,7 @@ class Context:
         cls = type(value)
         if cls is Value:
             return Data(value)
-        if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+        if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "__match_args__")):
             form = None if cls is tuple else self.wrap(cls)
             return Tuple(tuple(map(self.wrap, value)), form)
         if cls is list:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import sys
 import types
@@ -30,6 +31,7 @@ from framefuse.runtime.guards import (
 from framefuse.runtime.sources import MISSING, Attribute, Fixed, Item, Source
 from framefuse.tracer import constants
 from framefuse.tracer.constants import is_instance
+from framefuse.tracer.libraries import LIBRARIES
 from framefuse.tracer.shapes import History, Shapes
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import (
@@ -209,6 +211,9 @@ class Inputs:
             return self._once(source, example, self._array)
         if cls is getattr(sys.modules.get("cupy"), "ndarray", None):
             return self._once(source, example, self._array)
+        for library in LIBRARIES.values():
+            if issubclass(cls, library.array):
+                return self._once(source, example, functools.partial(library.read, self))
         if cls.__module__.startswith("numpy.random") and cls.__name__ in _RANDOM_STREAMS:
             self.guard(HasType(source, cls))
             return Data(self.handle(source, ObjectType(cls)))

@@ -57,7 +57,7 @@ class Merger:
     born: symbols with a later serial, and the values in `inner`, are out of scope afterwards.
     params: each new value, with what every path passes for it (None if it will not be read).
     extents: each new symbol of an array's type, with the size that it has on every path.
-    is_wider: the result allows something that the first path's state does not, new parameters aside.
+    is_wider: the result allows what the first path's state does not, new parameters aside.
     changes_type: a variable has one type on the first path and one other on the last.
     """
 
@@ -81,6 +81,8 @@ class Merger:
         shapes = {tuple(map(_shape_of_frame, path.frames)) for path in paths}
         if len(shapes) > 1 or len({(p.strict_floats, p.handling is None) for p in paths}) > 1:
             raise Mismatch("the paths are in different calls")
+        if len({path.modes for path in paths}) > 1:
+            raise Mismatch("the paths are in different modes")
         frames = [self._frame(column) for column in zip(*(p.frames for p in paths), strict=True)]
         handling = self._optional([path.handling for path in paths])
         outside = (owner for path in paths for owner in path.heap if owner.source is not None)
@@ -204,7 +206,8 @@ class Merger:
 
     def _on_each_path(self, function: Any, owners: Sequence[Object]) -> list[Any]:
         found = []
-        for self._cx.path, owner in zip(self._paths, owners, strict=True):
+        for path, owner in zip(self._paths, owners, strict=True):
+            self._cx.path = path
             found.append(function(self._cx, owner))
         return found
 
@@ -282,7 +285,7 @@ class Merger:
         if isinstance(variable, Data):
             kind = held = variable.value.type
             if isinstance(held, ArrayType):
-                kind = (held.dtype, held.ndim, held.library, held.writeable)
+                kind = (held.ndim, attrs.evolve(held, shape=(), strides=()))
         elif isinstance(variable, Const):
             kind = scalar_type_of(variable.value) or Exactly(variable.value)
         elif isinstance(variable, Object) and variable.source is not None:

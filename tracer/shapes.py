@@ -48,6 +48,10 @@ class Shapes:
         changed = self._history.has_changed(source, value)
         return changed if self._dynamic is None else self._dynamic
 
+    def has_changed(self, array: Source, lengths: Sequence[int]) -> bool:
+        seen = [self._history.has_changed(Dimension(array, k), n) for k, n in enumerate(lengths)]
+        return any(seen)
+
     def symbol(self, source: Source, value: int, lower: int | None = None) -> Symbol:
         symbol = Symbol(hint=value, lower=lower)
         self._sources[symbol] = source

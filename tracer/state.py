@@ -1,8 +1,9 @@
-"""The state of one path through the user's code: its frames, its heap and its place in the graph."""
+"""The state of one path through the user's code: its frames, heap and place in the graph."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 import attrs
 
@@ -50,6 +51,7 @@ class Frame:
 class Path:
     """handling: the exception whose handler is running, if the tracer saw it raised.
     strict_floats: for each `np.errstate` entered, whether float errors raise under it.
+    modes: by library, the modes that differ from those that the call began in.
     answers: what the current step was told at each of its forks so far.
     is_stranded: it has left an uncounted loop, but its place is still in that loop's region.
     """
@@ -59,6 +61,7 @@ class Path:
     heap: Heap = attrs.Factory(dict)
     handling: Variable | None = None
     strict_floats: tuple[bool, ...] = ()
+    modes: tuple[tuple[str, Any], ...] = ()
     answers: tuple[bool, ...] = ()
     is_stranded: bool = False
 

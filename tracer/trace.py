@@ -17,7 +17,7 @@ from framefuse.graph.verify import verify
 from framefuse.runtime import arrays
 from framefuse.runtime.guards import Disjoint, Guard
 from framefuse.runtime.sources import MISSING, Argument, Callee, Source
-from framefuse.tracer import models  # noqa: F401  (registers them)
+from framefuse.tracer import libraries, models  # noqa: F401  (registers them)
 from framefuse.tracer.code.program import program_of
 from framefuse.tracer.context import Context
 from framefuse.tracer.exits import Exit, FrameLayout
@@ -98,6 +98,7 @@ def _trace(
     history: History,
     dynamic: bool | None,
 ) -> Trace:
+    libraries.load()
     opaque: dict[Hashable, str] = {}
     while True:
         inputs = Inputs(function, args, history, dynamic)

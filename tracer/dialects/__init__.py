@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 
-from framefuse.graph.types import ArrayType
+from framefuse.graph.types import ArrayType, TensorType
 from framefuse.tracer.dialects import numpy, python
 from framefuse.tracer.dialects.protocol import Dialect
 
@@ -21,5 +21,5 @@ def dialect_knowing(target: object) -> Dialect | None:
     return next((dialect for dialect in (PYTHON, NUMPY) if dialect.knows(target)), None)
 
 
-def array_class(kind: ArrayType) -> type:
-    return sys.modules[kind.library].ndarray
+def array_class(kind: ArrayType) -> type | None:
+    return kind.cls if isinstance(kind, TensorType) else sys.modules[kind.library].ndarray

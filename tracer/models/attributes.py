@@ -13,6 +13,7 @@ from framefuse.runtime.sources import MISSING, Attribute, InstanceAttribute
 from framefuse.tracer import recipes
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
+from framefuse.tracer.libraries import library_of
 from framefuse.tracer.models import cells, classes, numeric, polyfills, reshaping, sequences, tables
 from framefuse.tracer.models.calls import call, call_special, is_method
 from framefuse.tracer.models.frames import inline_ours
@@ -112,6 +113,8 @@ def get_attribute(cx: Context, owner: Variable, name: Variable, *default: Variab
             return inline_ours(cx, polyfills.attribute_or, owner, name, *default)
         return found
     owner, text = cx.resolve(owner), _name(cx, name)
+    if (library := library_of(owner)) is not None:
+        return library.attribute(cx, owner, text)
     if isinstance(owner, Const | Data):
         return _of_data(cx, owner, text)
     if isinstance(owner, Super):
@@ -135,7 +138,9 @@ def get_attribute(cx: Context, owner: Variable, name: Variable, *default: Variab
 def _has_attribute(cx: Context, owner: Variable, name: Variable) -> Outcome:
     resolved, text = cx.resolve(owner), _name(cx, name)
     if numeric.is_array(resolved) and text != "mT":
-        return Const(hasattr(cx.class_of(resolved), text))
+        is_there = hasattr(cx.class_of(resolved), text)
+        if is_there or library_of(resolved) is None:  # a tensor has attributes of its own too
+            return Const(is_there)
     found = get_attribute(cx, owner, name, ABSENT)
     if isinstance(found, Frame):
         return inline_ours(cx, polyfills.has_attribute, owner, name)
@@ -284,13 +289,17 @@ def _stored_attribute(cx: Context, descriptor: Any, owner: Variable, name: str) 
     """One that a builtin descriptor serves from the object's own memory."""
     if name == "__class__":
         return cx.wrap(cx.class_of(owner))
+    if isinstance(owner, Tuple) and name in (
+        fields := getattr(cx.class_of(owner), "__match_args__", ())
+    ):
+        return owner.parts[fields.index(name)]
     if isinstance(owner, Object):
         if name == "__dict__" and not issubclass(owner.cls, type):
             return classes.namespace(cx, owner)  # type: ignore[return-value]
         found = cx.path.field(owner, name)
         if found is None and owner.source is not None:
             is_plain = name in _STORED or (
-                owner.cls is types.FunctionType and name in _OF_FUNCTIONS
+                owner.cls is types.FunctionType and name in (*_OF_FUNCTIONS, "__code__")
             )
             if is_plain or type(descriptor) is types.MemberDescriptorType:
                 found = cx.inputs.lookup(Attribute(owner.source, name))

@@ -20,6 +20,7 @@ from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import PYTHON
 from framefuse.tracer.dialects.python import select
+from framefuse.tracer.libraries import LIBRARIES
 from framefuse.tracer.models import (
     cells,
     classes,
@@ -93,11 +94,12 @@ def _plain_classes(cx: Context, variable: Variable) -> Any:
     """Classes whose checks look at the class alone."""
     found = cx.constant(variable)
     pending = [found]
+    plain = _PLAIN_CHECKS + sum((each.instance_checks for each in LIBRARIES.values()), ())
     while pending:
         each = pending.pop()
         if type(each) in (tuple, types.UnionType):
             pending += getattr(each, "__args__", each)
-        elif getattr(type(each), "__instancecheck__", None) not in _PLAIN_CHECKS:
+        elif getattr(type(each), "__instancecheck__", None) not in plain:
             raise GraphBreak(f"{each!r} has an instance check of its own")
     return found
 
@@ -272,6 +274,11 @@ def _text_of_object(cx: Context, builtin: Any, instance: Object, rest: Any) -> O
     if isinstance(method, Const):
         return call_special(cx, method, instance, *rest)
     return inline_ours(cx, polyfills.convert_by_method, str, method, instance, *rest)
+
+
+@models(type.__repr__)
+def _text_of_class(cx: Context, cls: Variable) -> Variable:
+    return cx.fold(type.__repr__, cls)
 
 
 @models(BaseException.__str__)

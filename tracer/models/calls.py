@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from framefuse.runtime.sources import Attribute
 from framefuse.tracer import constants
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY, PYTHON, dialect_knowing
+from framefuse.tracer.libraries import library_knowing
 from framefuse.tracer.models import classes, numeric
 from framefuse.tracer.models.frames import inline
 from framefuse.tracer.models.registry import MODELS, Model, Outcome
@@ -85,6 +87,8 @@ def _call_constant(
         return numeric.call_math(cx, target, args, kwargs)
     if dialect is not None:
         return numeric.call(cx, dialect, target, args, kwargs)
+    if (library := library_knowing(target)) is not None:
+        return library.call(cx, target, args, kwargs)
     if isinstance(target, types.FunctionType) and target.__module__.startswith("framefuse."):
         return inline(cx, callee, args, kwargs)
     if isinstance(target, type):
@@ -95,6 +99,9 @@ def _call_constant(
             return numeric.call(cx, PYTHON, target, args, kwargs)
         if numeric.is_number_in_an_enum(receiver) and isinstance(target, _DESCRIPTORS):
             return cx.fold(target, *args)
+        if issubclass(cx.class_of(receiver), enum.Enum) and isinstance(target, _DESCRIPTORS):
+            if target.__objclass__ is str:
+                return cx.fold(target, *args, **kwargs)
         if numeric.is_numeric(receiver):
             return numeric.call(cx, NUMPY, target, args, kwargs)
         if issubclass(cx.class_of(receiver), _IMMUTABLE) and not isinstance(receiver, Object):

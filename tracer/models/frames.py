@@ -12,6 +12,7 @@ from framefuse.runtime.guards import IsObject
 from framefuse.runtime.sources import Attribute, Item
 from framefuse.tracer.code.program import program_of
 from framefuse.tracer.context import Context
+from framefuse.tracer.libraries import is_glue
 from framefuse.tracer.models import tables
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise, Restart
 from framefuse.tracer.state import Frame
@@ -73,7 +74,8 @@ def _code(cx: Context, function: Const | Object) -> CodeType:
     cx.inputs.guard(IsObject(Attribute(function.source, "__code__"), example.__code__))
     if directives.is_disabled(example):
         raise GraphBreak(f"{example.__qualname__} is disabled")
-    if hook.is_library(example) and example.__globals__.get("__name__") not in _GLUE:
+    is_entered = example.__globals__.get("__name__") in _GLUE or is_glue(example)
+    if hook.is_library(example) and not is_entered:
         raise GraphBreak(
             f"{example.__module__}.{example.__qualname__} is library code that is not traced",
             "move the call out of the hot code, or declare it with framefuse.custom_op",

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from framefuse.graph.types import ObjectType
+from framefuse.graph.types import ObjectType, TensorType
 from framefuse.runtime.guards import HasKeys
 from framefuse.tracer import constants
 from framefuse.tracer.context import Context
@@ -135,7 +135,7 @@ def is_inert(variable: Variable) -> bool:
     """Whether it is certain to be plain data, which libraries handle without the user's code."""
     if isinstance(variable, Data):
         kind = variable.value.type
-        return not isinstance(kind, ObjectType) or kind.inert
+        return kind.inert if isinstance(kind, ObjectType) else not isinstance(kind, TensorType)
     if isinstance(variable, Choice):
         return all(map(is_inert, variable.members.values()))
     if isinstance(variable, Tuple):

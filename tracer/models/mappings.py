@@ -141,11 +141,13 @@ def _length(cx: Context, mapping: Variable) -> Variable:
 
 @models_each(*methods(_BOTH, "keys values items"))
 def _view(cx: Context, method: Any, mapping: Variable) -> Variable:
-    return View((_unmodified(cx, mapping),), method.__name__)
+    return View((_mapping(cx, mapping),), method.__name__)
 
 
 @models(*methods(_BOTH, "update __init__"))
 def _update(cx: Context, mapping: Variable, /, *other: Variable, **named: Variable) -> Outcome:
+    if not other and not named:
+        return NONE
     setter = container_base(_unmodified(cx, mapping).cls).__setitem__  # type: ignore[union-attr]
     iteration.require_iterable(cx, *other)
     return inline_ours(cx, polyfills.update, setter, mapping, *other, **named)

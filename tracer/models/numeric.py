@@ -19,6 +19,7 @@ from framefuse.runtime.guards import FloatErrorsRaise, float_errors_raise
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY, PYTHON
 from framefuse.tracer.dialects.protocol import Dialect
+from framefuse.tracer.libraries import LIBRARIES, library_among
 from framefuse.tracer.models import items, open_lists
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
@@ -158,6 +159,8 @@ def call(
         if (stacked := _stack_open_list(cx, target, cx.resolve(args[0]))) is not None:
             return stacked
     operands = [operand(cx, arg) for arg in args], {k: operand(cx, v) for k, v in kwargs.items()}
+    if LIBRARIES and (library := library_among(leaves(operands))) is not None:
+        return library.call(cx, target, args, kwargs)
     if dialect is NUMPY:
         cx.builder.float_errors_raise = floats_are_strict(cx)
     try:

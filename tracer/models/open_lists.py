@@ -20,6 +20,7 @@ from framefuse.graph.types import (
     INT,
     ArrayType,
     ScalarType,
+    TensorType,
     Type,
     contiguous_strides,
     scalar_type_of,
@@ -66,7 +67,8 @@ def common_type(cx: Context, contents: Iterable[Compound]) -> Type | Prefix:
         kinds.update(_type_of(cx, part) for part in stored.parts)
         if stored.form is not None:
             kinds.add(Prefix.UNKNOWN if stored.form is Prefix.SOURCE else stored.form)
-    if Prefix.UNKNOWN in kinds:
+    is_mixed = len(kinds) > 1 and any(isinstance(kind, TensorType) for kind in kinds)
+    if is_mixed or Prefix.UNKNOWN in kinds:
         return Prefix.UNKNOWN
     return kinds.pop() if len(kinds) == 1 else INERT
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,11 +29,13 @@ config.watch("num_threads", lambda _: _engine.set_thread_count(cpu.thread_count(
 def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, ...]]:
     planned = plan(graph, Target(supports=_supports))
     interchange_loops(planned)
-    program = Program(planned, graph)
+    program = Program(planned, graph, timed=logs.listener() is not None)
     nodes.write_entry(program)
     units = program.units(cpu.usable_cores())
     logs.log("output_code", "%s:\n%s", graph.name, "\n".join(units))
     library = build_library(units, (*kernels.FLAGS, *(_FASTMATH if fastmath else ())))
+    if program.stopwatch:
+        logs.offer_timings(functools.partial(program.stopwatch.read, library))
     return program.sites.function(library.address(ENTRY), program.cell_count, graph, library)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 from framefuse.backends.c.host import arrays, boundary, control, indices, loops, scalars
@@ -34,7 +35,9 @@ _WRITERS: dict[ops.Op | ops.Kind, Callable[[Writer, Node], None]] = {
 
 
 def write_node(out: Writer, node: Node) -> None:
-    (_WRITERS.get(node.op) or _WRITERS[node.op.kind])(out, node)
+    stopwatch = None if out.mode.in_task or out.mode.in_vectors else out.program.stopwatch
+    with stopwatch.timing(node, out.line) if stopwatch else contextlib.nullcontext():
+        (_WRITERS.get(node.op) or _WRITERS[node.op.kind])(out, node)
     if not node.ends_region:
         lifetimes = out.program.lifetimes
         alive = lifetimes.before[node] if node.label is None else lifetimes.at_label[node.label]
@@ -54,6 +57,9 @@ def write_entry(program: Program) -> None:
     out.line("int status = 0;")
     out.line("int64_t fuel = FF_FUEL;")
     out.line("ff_clear_float_errors();")
+    if program.stopwatch:
+        program.definitions.append(program.stopwatch.definitions)
+        out.line(program.stopwatch.START)
     boundary.unpack(out, inputs, "inputs")
     out.region(program.graph.body, frozenset())
     lines = [

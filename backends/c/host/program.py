@@ -13,6 +13,7 @@ from framefuse.backends.c.host import counters
 from framefuse.backends.c.host.float_checks import find_float_checks
 from framefuse.backends.c.host.lifetimes import Lifetimes
 from framefuse.backends.c.host.sites import Sites
+from framefuse.backends.c.host.stopwatch import Stopwatch
 from framefuse.backends.c.host.wraparound import may_wrap
 from framefuse.backends.plan.kernel import Kernel
 from framefuse.graph import ops, sizes
@@ -28,7 +29,7 @@ _SHORTEST_UNIT = 6000  # characters that are worth another run of the compiler
 
 
 class Program:
-    def __init__(self, graph: Graph, traced: Graph) -> None:
+    def __init__(self, graph: Graph, traced: Graph, *, timed: bool = False) -> None:
         self.graph = graph
         self.unchecked = may_wrap(graph, traced, self.users) | counters.cannot_overflow(graph)
         self.has_scalar_accesses = any(node.op is ops.STORE for node in graph.nodes)
@@ -36,6 +37,7 @@ class Program:
         self.lifetimes = Lifetimes(graph)
         self.float_checks = find_float_checks(graph)
         self.sites = Sites(graph.inputs)
+        self.stopwatch = Stopwatch(graph) if timed else None
         self.definitions: list[str] = []
         self._rendered: dict[tuple[Kernel, bool], kernels.KernelCode] = {}
         self._kernel_names: dict[str, str] = {}  # by source

@@ -1,6 +1,6 @@
-/* Matrix products, through the inner loops of `numpy.matmul`. They need no GIL, and choose among
- * gemm, gemv and syrk of whichever BLAS NumPy was built with, exactly as NumPy does. */
-#include "engine.h"
+/* Matrix products. Those that `products.c` declines go through the inner loops of `numpy.matmul`,
+ * which need no GIL, and choose among gemm, gemv and syrk of NumPy's BLAS exactly as NumPy does. */
+#include "products.h"
 
 #include <fenv.h>
 
@@ -62,13 +62,21 @@ static void multiply(int type, char *const operands[3], int batch_axes, const in
     loops[type].function(at, dimensions, steps, loops[type].data);
 }
 
+int take_float_errors(void)
+{
+    int raised = fetestexcept(FE_DIVBYZERO | FE_OVERFLOW | FE_INVALID);
+    if (raised)
+        feclearexcept(raised);
+    return (raised & FE_OVERFLOW ? FF_OVERFLOW : 0) | (raised & FE_INVALID ? FF_INVALID : 0);
+}
+
 int matmul(int type, void *a, void *b, void *result, int batch_axes, const int64_t *shape,
            const int64_t *strides)
 {
-    const int watched = FE_DIVBYZERO | FE_OVERFLOW | FE_INVALID;
-    if (fetestexcept(watched))
-        feclearexcept(watched);
+    int status = product_on_pool(type, a, b, result, batch_axes, shape, strides);
+    if (status != DECLINED)
+        return status;
+    take_float_errors();
     multiply(type, (char *[]){a, b, result}, batch_axes, shape, strides, batch_axes + 2);
-    int raised = fetestexcept(watched);
-    return (raised & FE_OVERFLOW ? FF_OVERFLOW : 0) | (raised & FE_INVALID ? FF_INVALID : 0);
+    return take_float_errors();
 }

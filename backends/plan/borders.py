@@ -24,7 +24,7 @@ _MIN_ROWS = 8  # with fewer, each piece becomes a kernel, so that it has all the
 _MAX_UNROLLED = 2  # a piece this short is written out
 
 _Piece = tuple[Axis | None, Size]  # a loop or one point, and the index of the whole loop in it
-_Parts = dict[Reduce, list[Reduce | Term]]  # what a reduction has been taken apart into
+Parts = dict[Reduce, list[Reduce | Term]]  # what a reduction has been taken apart into
 
 
 def split_borders(kernel: ir.Kernel, terms: Terms) -> list[ir.Kernel]:
@@ -45,14 +45,14 @@ def split_borders(kernel: ir.Kernel, terms: Terms) -> list[ir.Kernel]:
         return kernels + [attrs.evolve(kernel, axes=outer + x.axes, body=x.body) for x in loops]
     (loop,) = splitter.loop(whole, ())
     assert isinstance(loop, Loop)
-    results = tuple(map(_Mover(terms, {}, splitter.parts), kernel.results))
+    results = tuple(map(Mover(terms, {}, splitter.parts), kernel.results))
     return [attrs.evolve(kernel, axes=loop.axes, body=loop.body, results=results)]
 
 
-class _Mover(Rewriter):
+class Mover(Rewriter):
     """Moves terms into a piece of a loop, and makes totals of the reductions that now exist."""
 
-    def __init__(self, terms: Terms, values: Mapping[Symbol, Size], parts: _Parts) -> None:
+    def __init__(self, terms: Terms, values: Mapping[Symbol, Size], parts: Parts) -> None:
         super().__init__(terms, values)
         self._parts = parts
 
@@ -62,14 +62,19 @@ class _Mover(Rewriter):
             row = term.symbols.difference(*map(sizes.symbols, term.index), self.values)
             return term if index == term.index else ir.Load(term.array, index, row)
         if isinstance(term, ir.Total) and term.reduce in self._parts:
-            return _total(term.reduce, self._parts, term.symbols, self.terms, term.position)
+            row = self._row(term.symbols)
+            return _total(term.reduce, self._parts, row, self.terms, term.position)
         if isinstance(term, ir.Running):
             (moved,) = self._parts[term.reduce]
             assert isinstance(moved, Reduce)
             return ir.Running(moved, term.symbols)
         return super().rebuild(term)
 
-    def statement(self, statement: ir.Store | Reduce, parts: _Parts) -> Statement:
+    def _row(self, symbols: frozenset[Symbol]) -> frozenset[Symbol]:
+        moved = (sizes.symbols(self.values[symbol]) for symbol in symbols & self.values.keys())
+        return symbols.difference(self.values).union(*moved)
+
+    def statement(self, statement: ir.Store | Reduce, parts: Parts) -> Statement:
         value, where = self(statement.value), statement.where and self(statement.where)
         if isinstance(statement, ir.Store):
             index = tuple(map(self.size, statement.index))
@@ -80,7 +85,7 @@ class _Mover(Rewriter):
 
 
 def _total(
-    reduce: Reduce, parts: _Parts, row: Iterable[Symbol], terms: Terms, position: bool = False
+    reduce: Reduce, parts: Parts, row: Iterable[Symbol], terms: Terms, position: bool = False
 ) -> Term:
     totals = [ir.Total(x, row, position) if isinstance(x, Reduce) else x for x in parts[reduce]]
     return functools.reduce(lambda a, b: terms.compute(reduce.combine, (a, b), a.dtype), totals)
@@ -89,12 +94,12 @@ def _total(
 class _Splitter:
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
-        self.parts: _Parts = {}
-        self._unmoved = _Mover(terms, {}, self.parts)
+        self.parts: Parts = {}
+        self._unmoved = Mover(terms, {}, self.parts)
 
-    def piece(self, loop: Loop, piece: _Piece, parts: _Parts) -> list[Statement]:
+    def piece(self, loop: Loop, piece: _Piece, parts: Parts) -> list[Statement]:
         axis, index = piece
-        mover = _Mover(self._terms, {loop.axes[-1].index: index}, self.parts)
+        mover = Mover(self._terms, {loop.axes[-1].index: index}, self.parts)
         simple = [statement for statement in loop.body if not isinstance(statement, Loop)]
         if axis is not None:
             return [Loop((axis,), tuple(mover.statement(s, parts) for s in simple))]
@@ -119,7 +124,7 @@ class _Splitter:
                 else:
                     body.append(self._unmoved.statement(statement, self.parts))
             return [attrs.evolve(loop, body=tuple(body))]
-        parts: _Parts = {}
+        parts: Parts = {}
         if not outer:
             body = [statement for piece in pieces for statement in self.piece(loop, piece, parts)]
             self.parts.update(parts)

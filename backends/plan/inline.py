@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import attrs
 import numpy as np
 
 from framefuse.backends.plan.rewriting import Emitter, Origins, dense
 from framefuse.backends.plan.target import Target
 from framefuse.graph import ops, sizes
+from framefuse.graph.aliases import Aliases
 from framefuse.graph.builder import can_fail
 from framefuse.graph.ir import Graph, Node, Region, Value
 from framefuse.graph.printer import callable_name
 from framefuse.graph.sizes import AXES, Size
+from framefuse.graph.types import ArrayType
 from framefuse.runtime.logs import log
 
 
 def inline(graph: Graph, target: Target) -> tuple[Graph, Origins]:
     """The copy has new nodes and regions, but the same values and labels."""
     origins: Origins = {}
+    aliases = functools.cache(lambda: Aliases(graph))
 
     def copy(region: Region) -> Region:
         nodes = []
         for node in region.nodes:
             copies = _primitives(node, target)
+            if copies and (pair := _unbuffered_copy(node)) and aliases().may_alias(*pair):
+                copies = _refuse(node, "NumPy may overwrite what it has yet to read")
             if copies is None:
                 call = node.call and attrs.evolve(node.call, expansion=None)
                 inner = node.region and copy(node.region)
@@ -50,6 +58,24 @@ def _primitives(node: Node, target: Target) -> list[Node] | None:
     if node.call.writes and _writes_before_failing(primitives):
         return _refuse(node, "it may fail after it has written")
     return primitives
+
+
+def _unbuffered_copy(node: Node) -> tuple[Value, Value] | None:
+    """NumPy copies between vectors of unequal steps with no buffer, even where they overlap."""
+    assert node.call is not None and node.call.expansion is not None
+    last = node.call.expansion[-1]
+    if node.call.target not in (operator.setitem, np.copyto) or last.op is not ops.ASSIGN:
+        return None
+    kinds = [getattr(operand, "type", None) for operand in last.args]
+    steps = {
+        kind.strides[0]
+        for kind in kinds
+        if isinstance(kind, ArrayType) and kind.library == "numpy" and kind.ndim == 1
+        if kind.shape[0] != 1
+    }
+    if len(steps) < 2 or sizes.nonnegative(-1 - steps.pop() * steps.pop()):
+        return None
+    return last.args[0], last.args[1]
 
 
 def _refuse(node: Node, reason: str) -> list[Node] | None:
@@ -104,8 +130,8 @@ def _matmul_as_reduction(matmul: Node, product: ops.Op) -> list[Node]:
     order = list(range(len(shape)))
     if has_column and right.type.strides[-2] == 1:
         order[-2:] = order[-1], order[-2]
-    multiply, add = ("logical_and", "logical_or") if is_bool else (product.name, "add")
-    products = emitter.emit(ops.OPS[multiply], a, b, type=dense(a.type, shape, order=order))
+    multiply, add = (ops.OPS["logical_and"], "logical_or") if is_bool else (product, "add")
+    products = emitter.emit(multiply, a, b, type=dense(a.type, shape, order=order))
     total = Value(dense(a.type, shape[:inner] + shape[inner + 1 :])) if is_half else result
     emitter.define(total, ops.REDUCE, products, combine=ops.OPS[add], axes=(inner,))
     if is_half:

@@ -7,6 +7,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from framefuse.backends.plan import loops, simplify
 from framefuse.backends.plan.assembly import assemble
 from framefuse.backends.plan.bounds import check_indices
@@ -47,6 +49,8 @@ def plan(traced: Graph, target: Target) -> Graph:
         loops.alternate_buffers(graph)
     if present & {ops.ASSIGN, ops.PLACE, ops.SCATTER}:
         simplify.renew_updated_arrays(graph, Memory(graph))
+    if ops.REDUCE in present:
+        simplify.narrow_sums(graph, Memory(graph))
     simplify.merge_repeated_work(graph, Memory(graph))
     simplify.remove_unused(graph, Memory(graph))
     if ops.LOOP in present:
@@ -65,6 +69,8 @@ def is_library_call(node: Node) -> bool:
     """Whether it is array work left to the library, rather than an effect or a container."""
     if node.call is None:
         return False
+    if isinstance(getattr(node.call.target, "__self__", None), np.ufunc):
+        return True
     owner = getattr(node.call.target, "__objclass__", node.call.target)
     if (getattr(owner, "__module__", None) or "").partition(".")[0] in _ARRAY_LIBRARIES:
         return True

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+import attrs
 import numpy as np
 
 from framefuse.backends.plan import indexing
 from framefuse.backends.plan.indexing import Position
 from framefuse.backends.plan.memory import Memory, is_array, mentioned_symbols
 from framefuse.backends.plan.ops import CHECKPOINT, KERNEL
-from framefuse.backends.plan.rewriting import SELECT, Emitter, dense, rename_operands
+from framefuse.backends.plan.rewriting import SELECT, Emitter, dense, regions, rename_operands
 from framefuse.graph import ops
+from framefuse.graph.intervals import interval
 from framefuse.graph.ir import Graph, Node, Region, Value
 from framefuse.graph.sizes import AXES, Size, Symbol
 
@@ -212,6 +214,43 @@ def _hashable(item: Any) -> Any:
     if isinstance(item, np.generic | float | complex | bool):
         return type(item), np.asarray(item).tobytes()
     return item
+
+
+def narrow_sums(graph: Graph, memory: Memory) -> None:
+    """Add bytes and short integers in the narrowest dtype that is sure to hold their sum.
+
+    It is exact, as is the int64 or float64 sum that it replaces, and a vector holds more of them.
+    """
+
+    def narrowed(node: Node) -> list[Node]:
+        cast = memory.producer.get(node.args[0]) if node.op is ops.REDUCE else None
+        if cast is None or cast.op is not ops.CAST or node.kwargs["combine"].name != "add":
+            return [node]
+        source, wide = cast.args[0], cast.result.type
+        if not is_array(source) or not is_array(node.result) or "where" in cast.kwargs:
+            return [node]
+        dtype = _dtype_of_sum(source.type.dtype, interval(indexing.reduced_count(node)).high)
+        since = memory.position[cast]
+        is_same = memory.is_unchanged(source, since, node) and not memory.clobbers(cast.result)
+        if dtype is None or wide.dtype.char not in "lLd" or not is_same:
+            return [node]
+        emitter = Emitter(node)
+        terms = emitter.emit(ops.CAST, source, type=attrs.evolve(wide, dtype=dtype))
+        kind = attrs.evolve(node.result.type, dtype=dtype)
+        emitter.define(
+            node.result, ops.CAST, emitter.emit(node.op, terms, type=kind, **node.kwargs)
+        )
+        return emitter.nodes
+
+    for region in regions(graph):
+        region.nodes = [new for node in region.nodes for new in narrowed(node)]
+
+
+def _dtype_of_sum(dtype: np.dtype[Any], count: float) -> np.dtype[Any] | None:
+    if dtype.kind not in "biu":
+        return None
+    most = count * (1 if dtype.kind == "b" else 256**dtype.itemsize)
+    return next((np.dtype(code) for code in "hi" if most <= np.iinfo(code).max), None)
 
 
 def remove_unused(graph: Graph, memory: Memory) -> None:

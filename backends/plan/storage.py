@@ -32,6 +32,7 @@ _COSTS = {
     **dict.fromkeys(["arcsinh", "arccosh", "arctanh", "erf", "erfc", "cbrt", "power"], 64),
     **dict.fromkeys(["logaddexp", "logaddexp2", "lgamma", "gcd", "lcm"], 96),
 }
+_COMPLEX_COSTS = {"multiply": 6, "square": 5, "absolute": 16, "divide": 24, "reciprocal": 24}
 _CACHE_BYTES = 1 << 21  # a larger array costs twice as much to store
 _EXPANSION = 16  # one this many times larger than its sources costs eight times as much
 _MAX_DEPTH = 48  # of an expression, in primitives; lowering recurses
@@ -126,7 +127,7 @@ class Storage:
                 expiry = min(expiry, known.expiry)
             if node.op.kind is not ops.Kind.VIEW:
                 expiry = min(expiry, memory.next_write(array, position))
-        cost += cost_of(node.op) + max(len(arrays) - 1, 0)
+        cost += _cost_of_node(node) + max(len(arrays) - 1, 0)
         if node.op is ops.REDUCE:
             cost *= sizes.estimate(indexing.reduced_count(node))
         if depth < _MAX_DEPTH or node.op.kind is ops.Kind.VIEW:
@@ -265,6 +266,13 @@ def makes_large_array(node: Node) -> bool:
 
 def cost_of(op: ops.Op) -> int:
     return _COSTS.get(op.name, 1)
+
+
+def _cost_of_node(node: Node) -> int:
+    cost = cost_of(node.op)
+    if not any(is_array(operand) and operand.type.dtype.kind == "c" for operand in node.args):
+        return cost
+    return _COMPLEX_COSTS.get(node.op.name, 2 * cost)
 
 
 def _count(array: Value) -> int:

@@ -9,6 +9,25 @@ import attrs
 from framefuse.graph.ir import Node
 from framefuse.graph.ops import OPS, Op
 
+# The multiplication in a matrix product. As in BLAS, it need not be rounded before it is added.
+PRODUCT = attrs.evolve(OPS["multiply"])
+_THIN = 4
+
+
+def is_thin(matmul: Node) -> bool:
+    """Whether a product does so little with each element that it gains more from being fused
+    than from a tuned routine: a matrix times a vector, or a sum of a few terms.
+    """
+    left, right = (operand.type for operand in matmul.args)
+    rows, inner = (1, *left.shape)[-2:]
+    columns = right.shape[-1] if right.ndim > 1 else 1
+    if isinstance(inner, int) and inner <= _THIN:
+        return True
+    # A batch of vectors against one matrix is a matrix.
+    is_row = rows == 1 and right.ndim >= left.ndim
+    is_column = columns == 1 and left.ndim >= right.ndim
+    return left.dtype.kind == "f" and (is_row or is_column)
+
 
 @attrs.frozen
 class Target:
@@ -42,6 +61,6 @@ class Target:
     unroll_limit: int = 8
     scalar_limit: int = 4
     matmul_limit: int = 2048
-    inlines_matmul: Callable[[Node], bool] = lambda matmul: False
-    matmul_product: Op = OPS["multiply"]
+    inlines_matmul: Callable[[Node], bool] = is_thin
+    matmul_product: Op = PRODUCT
     splits_borders: bool = True

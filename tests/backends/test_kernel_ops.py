@@ -130,3 +130,13 @@ def test_constants_keep_their_bits():
     batch = Batch((elementwise_kernel(*case, lanes="none") for case in cases), RUNNABLE[0])
     for k, value in enumerate(values):
         assert batch.run(k, np.ones(1, bool))[0].tobytes() == value.tobytes()
+
+
+@pytest.mark.parametrize("lanes", ["own", "wide", "none"])
+def test_bfloat16_rounds_ties_to_even(lanes):
+    cases = [(ops.TO_BFLOAT16, ["f4"], "u2"), (ops.FROM_BFLOAT16, ["u2"], "f4")]
+    batch = Batch((elementwise_kernel(*case, lanes=lanes) for case in cases), RUNNABLE[0])
+    x = np.float32([1 + 2**-8, 1 + 3 * 2**-8, -1.004, 3.4e38, -np.inf, np.nan, 0.5, -0.0, 7])
+    want = [1, 1 + 2**-6, -1 - 2**-7, np.inf, -np.inf, np.nan, 0.5, -0.0, 7]
+    bits, status = batch.run(0, x)
+    assert (batch.run(1, bits)[0].tobytes(), status) == (np.float32(want).tobytes(), 0)

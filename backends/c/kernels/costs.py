@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from framefuse.backends.c.kernels.interleaving import can_shuffle
 from framefuse.backends.c.kernels.spelling import DType
 from framefuse.backends.c.kernels.terms import counted_mask, packing_count, slope
 from framefuse.backends.c.kernels.vectors import DIVISIONS, ROWS, Vectors, is_approximated
@@ -22,6 +23,7 @@ LOOP_START = 3
 ACROSS_LANES = 12  # folding the lanes of one accumulator
 PARTIAL_ACCESS = 3  # what a load or store of only some lanes adds
 WORTH_A_BRANCH = 50  # masked work that is skipped when no lane needs it
+HEAVY = 60  # a vector's worth of work, from which one masked loop is as fast as two
 SHUFFLED_STEPS = (-1, 2, 3, 4)  # strides that are loaded whole and then permuted
 
 _SCALAR_OP = 0.6
@@ -66,6 +68,8 @@ def access_cost(offset: Size, dtype: DType, vectors: Vectors, index: Symbol) -> 
         return 1.5 * parts**2
     if parts == 1 and packing_count(offset, index) is not None:
         return 4
+    if isinstance(step, int) and can_shuffle(step, dtype, vectors):
+        return min(1.5 + 2 * abs(step) * dtype.itemsize / vectors.width, vectors.count)
     if step in SHUFFLED_STEPS and parts == 1:
         return min(3 * abs(step), vectors.count)  # type: ignore[arg-type]
     return 1.2 * parts * vectors.count

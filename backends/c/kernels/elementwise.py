@@ -140,6 +140,8 @@ ROWS: Mapping[str, Row] = {
     "left_shift": {"iu": CALL},
     "right_shift": {"iu": CALL},
     "bitwise_count": {"iu": "((uint8_t)__builtin_popcountll(ff_magnitude_{t}({0})))"},
+    "to_bfloat16": {"f": "ff_to_bfloat16({0})"},
+    "from_bfloat16": {"u": "ff_from_bits_f32((uint32_t){0} << 16)"},
     "gcd": {"iu": CALL},
     "lcm": {"iu": CALL},
     "where": {"b": "(({0} & {1}) | (!{0} & {2}))", "iuefc": CALL},

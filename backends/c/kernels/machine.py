@@ -15,6 +15,7 @@ class Machine:
 
     features: what the processor must have.
     has_masks: whether a load or store of some lanes is as fast as one of all.
+    picks_bytes: whether it has an instruction for `ff_vpick_bytes`.
     has_fma: without it, transcendental functions are left to libm.
     """
 
@@ -22,6 +23,7 @@ class Machine:
     features: frozenset[str]
     vector_bytes: int
     has_masks: bool = False
+    picks_bytes: bool = True
     has_fma: bool = True
 
 
@@ -30,7 +32,7 @@ AVX512 = Machine(
     "avx512", AVX2.features | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}, 64, has_masks=True
 )
 NEON = Machine("neon", frozenset(["asimd"]), 16)
-PORTABLE = Machine("portable", frozenset(), 16, has_fma=False)
+PORTABLE = Machine("portable", frozenset(), 16, picks_bytes=False, has_fma=False)
 
 MACHINES = (AVX512, AVX2, NEON, PORTABLE)
 

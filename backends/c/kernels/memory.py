@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from framefuse.backends.c.kernels import terms
+from framefuse.backends.c.kernels import interleaving, terms
 from framefuse.backends.c.kernels.costs import SHUFFLED_STEPS
 from framefuse.backends.c.kernels.elementwise import BOOL, FLOAT16
 from framefuse.backends.c.kernels.spelling import DType, c_type, component, suffix
@@ -28,11 +29,15 @@ def load(scope: Scope, access: Load | Store) -> Code:
     mask = lanes.tail if scope.loads_in_range else scope.mask
     vectors = lanes.vectors
     if step == 1:
-        text = _load_dense(vectors, f"{array} + {scope.size(offset)}", dtype, mask)
+        text = _load_dense(scope, f"{array} + {scope.size(offset)}", dtype, mask)
     elif packed := _packed_place(scope, offset, dtype):
         start, first = packed
         text = _access("load", vectors, dtype, first, f"{array} + {start}")
         text = _repack("expand", scope, dtype, text)
+    elif mask is None and isinstance(step, int) and _is_picked(step, dtype, vectors):
+        text = interleaving.load(f"{array} + {scope.size(offset)}", step, dtype, vectors)
+        text = f"(ff_vector_{_lane_suffix(vectors, dtype)}){text}"
+        text = vectors.fit(text, dtype) if dtype.kind == "i" else text
     elif mask is None and _is_shuffled(step, dtype, vectors):
         text = _call("load_every", vectors, dtype, f"{array} + {scope.size(offset)}", str(step))
     else:
@@ -65,11 +70,45 @@ def store(scope: Scope, access: Store, value: Code) -> None:
     if not is_dense and not packed:
         writer.line(_call("store_every", vectors, dtype, address, text, str(step)) + ";")
     elif dtype.kind != "c":
-        writer.line(_access("store", vectors, dtype, mask, address, text) + ";")
+        writer.line(_real_access("store", scope, dtype, mask, address, text) + ";")
     else:
         for half, (start, mask) in enumerate(_halves(vectors, address, dtype, scope.mask)):
             part = f"ff_vzip_{vectors.suffix(dtype)}({text}, {half})"
             writer.line(_access("store", vectors, component(dtype), mask, start, part) + ";")
+
+
+def store_all(scope: Scope, stores: Sequence[Store]) -> None:
+    """In order, but those that together fill a stretch of memory go as whole vectors."""
+    stores = list(stores)
+    while stores:
+        channels = _channels(scope, stores)
+        if not channels:
+            store(scope, stores[0], scope.value(stores.pop(0).value))
+            continue
+        first, vectors = channels[0], scope.vectors
+        dtype = first.value.dtype
+        address = f"{_array(scope, first)} + {scope.size(_offset(scope, first))}"
+        texts = [_to_memory(vectors, scope.vector(each.value), dtype) for each in channels]
+        interleaving.store(scope.writer, address, texts, dtype, vectors)
+        stores = [each for each in stores if each not in channels]
+
+
+def _channels(scope: Scope, stores: Sequence[Store]) -> list[Store]:
+    """The stores next in line, by address, if they leave no gap between one lane and the next."""
+    first = stores[0]
+    if scope.lanes is None or scope.mask is not None:
+        return []
+    origin = _offset(scope, first)
+    step = terms.slope(origin, scope.lanes.index)
+    if not isinstance(step, int) or step < 2:
+        return []
+    group = [each for each in stores[:step] if each.array is first.array and not each.combine]
+    places = {_offset(scope, each) - origin: each for each in group}
+    gaps = [place for place in places if isinstance(place, int)]
+    fills = len(gaps) == step and max(gaps) - min(gaps) < step
+    if not fills or not interleaving.can_shuffle(step, first.value.dtype, scope.vectors):
+        return []
+    return [places[gap] for gap in sorted(gaps)]
 
 
 def _combined(scope: Scope, access: Store, value: Code) -> Code:
@@ -120,15 +159,21 @@ def _offset(scope: Scope, access: Load | Store) -> Size:
     return access.offset if layout is None else layout(access.offset)
 
 
+def _is_picked(step: int, dtype: DType, vectors: Vectors) -> bool:
+    """Wide elements are better permuted whole, or loaded one by one."""
+    return dtype.itemsize < 4 and interleaving.can_shuffle(step, dtype, vectors)
+
+
 def _is_shuffled(step: Size | None, dtype: DType, vectors: Vectors) -> bool:
     if not isinstance(step, int) or dtype.kind == "c" or vectors.width < 4:
         return False
     return step in SHUFFLED_STEPS and 2 * step < vectors.count
 
 
-def _load_dense(vectors: Vectors, address: str, dtype: DType, mask: str | None) -> str:
+def _load_dense(scope: Scope, address: str, dtype: DType, mask: str | None) -> str:
+    vectors = scope.vectors
     if dtype.kind != "c":
-        return _access("load", vectors, dtype, mask, address)
+        return _real_access("load", scope, dtype, mask, address)
     first, second = (
         _access("load", vectors, component(dtype), part, start)
         for start, part in _halves(vectors, address, dtype, mask)
@@ -147,6 +192,16 @@ def _halves(
         )
         for half in (0, 1)
     ]
+
+
+def _real_access(verb: str, scope: Scope, dtype: DType, mask: str | None, *arguments: str) -> str:
+    """Where no instruction masks elements of this size, the end of a loop goes through a copy."""
+    assert scope.lanes is not None
+    vectors = scope.vectors
+    is_masked = vectors.machine.has_masks or dtype.itemsize == vectors.width >= 4
+    if mask is not None and mask == scope.lanes.tail and not is_masked:
+        return _call(f"{verb}_first", vectors, dtype, *arguments, str(scope.lanes.active))
+    return _access(verb, vectors, dtype, mask, *arguments)
 
 
 def _access(verb: str, vectors: Vectors, dtype: DType, mask: str | None, *arguments: str) -> str:

@@ -62,8 +62,12 @@ class Accumulator:
         if scope.lanes is not None and not self._is_vector:
             self._fold_into_scalar(scope)
             return
-        new = self._contribution(scope)
         lanes = scope.mask if self.spans_lanes else scope.guard
+        if lanes is None and self.reduce.combine.name == "add":
+            if fused := scope.add_product(self.state[0], self.reduce.value):
+                self._assign([*self.state, *self._spares], [*self._spares, fused])
+                return
+        new = self._contribution(scope)
         whole = scope.child(guard=None, lanes=self.scope.lanes)
         if lanes is not None:
             choices = zip(new, self._start, self._dtypes)

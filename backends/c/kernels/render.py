@@ -12,6 +12,7 @@ import attrs
 from framefuse.backends.c.kernels import costs, terms
 from framefuse.backends.c.kernels.flags import FlagWatch
 from framefuse.backends.c.kernels.hoisting import Hoisting, is_worth_keeping
+from framefuse.backends.c.kernels.jam import jam
 from framefuse.backends.c.kernels.machine import Machine, this_machine
 from framefuse.backends.c.kernels.reductions import Accumulator, Cascade, Extreme, Tile
 from framefuse.backends.c.kernels.schedule import (
@@ -26,18 +27,15 @@ from framefuse.backends.c.kernels.schedule import (
 from framefuse.backends.c.kernels.scope import Lanes, Scope, Shared
 from framefuse.backends.c.kernels.spelling import c_type
 from framefuse.backends.c.kernels.statements import RunWriter
+from framefuse.backends.c.kernels.sweeps import FIRST_LANE, Sweep
 from framefuse.backends.c.kernels.writer import Code, Writer
 from framefuse.backends.plan.kernel import (
-    BOOL,
     Axis,
-    Compute,
     Kernel,
-    Load,
     Loop,
     Reduce,
     Store,
     Term,
-    walk_terms,
 )
 from framefuse.graph import sizes
 from framefuse.graph.sizes import Size, Symbol
@@ -45,8 +43,6 @@ from framefuse.graph.sizes import Size, Symbol
 _SMALL_CYCLES = 2000
 _INLINE_CYCLES = 150
 _UNROLLED_POINTS = 4
-_TILE_IN_REGISTERS = 4  # vectors
-_HEAVY_CYCLES = 60  # a vector's worth of work, from which one masked loop is as fast as two
 
 
 @attrs.frozen
@@ -75,6 +71,10 @@ def render_kernel(
     """`serial` keeps it off the pool. An `exported` one that is not inline has external linkage."""
     machine = machine or this_machine()
     nest = schedule(kernel, machine, threads=not serial)
+    jammed = jam(kernel, nest)
+    work = nest.points * math.ceil(8 * nest.cycles_per_point) // 8
+    if jammed is not None:
+        nest = schedule(jammed, machine, threads=not serial)
     writer = Writer(name)
     watch = FlagWatch(kernel, writer, nest.cost < _SMALL_CYCLES or sizes.hint(nest.points) is None)
     # Inlined, arithmetic could move across the instructions that clear and read the flags.
@@ -87,7 +87,6 @@ def render_kernel(
     else:
         linkage = '__attribute__((visibility("hidden")))' if exported else "static"
         header = f"{linkage} __attribute__((noinline)) {signature}"
-    work = nest.points * math.ceil(8 * nest.cycles_per_point) // 8
     return KernelCode(writer.source(header), f"{header};", work, inline)
 
 
@@ -126,7 +125,6 @@ class _Renderer:
         self._stops: dict[Nest, str] = {}
         self._hoisting = Hoisting(self._shared.harmless)
         self._runs = RunWriter(self._accumulators, watch)
-        self._first_lane = Symbol("first")  # of the vector or tile that scratch belongs to
 
     def _parameter(self, type: str, prefix: str) -> str:
         name = self.writer.fresh(prefix, type)
@@ -250,46 +248,20 @@ class _Renderer:
     def _sweep(
         self, nest: Nest, loop: Loop, place: _Place, inside: Callable[[_Place], None]
     ) -> None:
-        """Vectors over the range of the nest's lanes: whole ones, then a tail. `loop` is priced."""
-        writer, axis, vectors = self.writer, nest.lanes, nest.vectors
-        assert axis is not None and vectors is not None
-        (start, stop), count, tile = place.range(axis), vectors.count, place.tile
-        rest = axis.extent % count
-        statements = terms.leaves(loop)
-        found = walk_terms(term for statement in statements for term in statement.terms)
-        refills = any(map(terms.signals, found))
-        position = writer.let("int64_t", start, "i")
-
-        def vector(active: int | str) -> None:
-            tail = None
-            if active != count:
-                tail = writer.let(
-                    vectors.c_type(BOOL), f"ff_vfirst_{vectors.signed}({active})", "tail"
-                )
-            if tile is not None:
-                writer.line(f"int64_t slot = (uint64_t)({position} - {start}) / {count};")
-            symbols = {axis.index: position, self._first_lane: position if tile is None else start}
-            lanes = Lanes(axis.index, vectors, active, tail, refills)
-            inside(attrs.evolve(place.inside(symbols, lanes=lanes), tile=None, tiled=None))
-
-        has_whole = not isinstance(axis.extent, int) or axis.extent >= count
-        if has_whole and rest != 0 and _masks_are_free(nest, [*found, *statements]):
-            with writer.block(f"for (; {position} < {stop}; {position} += {count})"):
-                vector(
-                    writer.let("int64_t", f"ff_size_min({stop} - {position}, {count})", "active")
-                )
-            return
-        if has_whole:
-            if tile and tile.length <= _TILE_IN_REGISTERS and len(found) < _HEAVY_CYCLES / 4:
-                writer.line(f'_Pragma("GCC unroll {_TILE_IN_REGISTERS}")')
-            with writer.block(f"for (; {position} + {count} <= {stop}; {position} += {count})"):
-                vector(count)
-        if rest != 0:
-            with writer.block(f"if ({position} < {stop})"):
-                if isinstance(rest, int):
-                    vector(rest)
-                else:
-                    vector(writer.let("int64_t", f"{stop} - {position}", "active"))
+        """Vectors over the range of the nest's lanes, for its whole loop or a run in its tile."""
+        assert nest.lanes is not None and nest.vectors is not None
+        sweep = Sweep(
+            place.scope, loop, nest.lanes, nest.vectors, *place.range(nest.lanes), place.tile
+        )
+        if place.tile is None:
+            is_innermost = nest.levels[-1].step is Step.VECTOR and not nest.children
+            sweep = attrs.evolve(
+                sweep,
+                repeatable=not self._kernel.may_overlap and terms.is_repeatable(loop),
+                flat=is_innermost and not loop.ordered,
+                chains=nest.chains if is_innermost else 1,
+            )
+        sweep.write(lambda scope: inside(_Place(scope, place.ranges)))
 
     def _hoist(self, nest: Nest, depth: int, place: _Place) -> None:
         """Evaluate, ahead of a level, what is the same all through it."""
@@ -298,7 +270,8 @@ class _Renderer:
         inner.update(axis.index for each in terms.inner_loops(loop) for axis in each.axes)
         if nest.is_tiled and nest.lanes is not None:
             inner.add(nest.lanes.index)
-        lanes = scope.lanes.index if scope.lanes else tiled and tiled.lanes and tiled.lanes.index
+        along = scope.lanes or (tiled.lanes if tiled else None)
+        lanes = along.index if along else None
         scope.evaluate(self._hoisting.scalars(loop, inner, lanes))
         if lanes is None:
             return
@@ -354,9 +327,9 @@ class _Renderer:
         copies = 1
         lane: Size = 0
         if place.tiled is not None and place.tiled.lanes is not None:
-            copies, lane = place.tiled.levels[-1].size, place.tiled.lanes.index - self._first_lane
+            copies, lane = place.tiled.levels[-1].size, place.tiled.lanes.index - FIRST_LANE
         elif place.scope.lanes is not None:
-            copies, lane = place.scope.vectors.count, place.scope.lanes.index - self._first_lane
+            copies, lane = place.scope.vectors.count, place.scope.lanes.index - FIRST_LANE
         for array in nest.loop.scratch:
             length = array.type.size * copies
             self._shared.names[array] = place.scope.array(
@@ -386,17 +359,4 @@ def _accumulator(reduce: Reduce, nest: Nest, place: _Place) -> Accumulator:
 
 
 def _is_short(nest: Nest) -> bool:
-    return not nest.children and nest.cycles_per_point < _HEAVY_CYCLES / 2
-
-
-def _masks_are_free(nest: Nest, items: Sequence[Term | Store | Reduce]) -> bool:
-    """Whether to spare the compiler a second copy of a long body, by masking every vector."""
-    assert nest.lanes is not None and nest.vectors is not None
-    index, vectors = nest.lanes.index, nest.vectors
-    accesses = [item for item in items if isinstance(item, Load | Store)]
-    if not vectors.machine.has_masks or any(
-        terms.slope(a.offset, index) not in (0, 1) for a in accesses
-    ):
-        return False
-    work = sum(costs.term_cost(item, vectors, index) for item in items if isinstance(item, Compute))
-    return work >= _HEAVY_CYCLES and work >= 6 * len(accesses)
+    return not nest.children and nest.cycles_per_point < costs.HEAVY / 2

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -34,6 +35,7 @@ from framefuse.graph.sizes import Size, Symbol, estimate
 
 CYCLES_PER_CHUNK = 8_000  # less work than two of these stays on the calling thread
 MAX_CHUNKS = 64
+STRIP = 32  # vectors that go through one stage of a long body before the next starts
 
 _MIN_UNITS = 8  # a loop with fewer pieces to share out leaves the threads to the loops inside it
 _SUM_BLOCK = 32  # additions in a row, between which a float sum goes pairwise
@@ -43,7 +45,7 @@ _TRANSPOSE_TILE = 32
 _CACHE_LINE = 64
 _FEW_POINTS = 16
 _LIGHT_CYCLES = 10  # a loop that does less in a pass waits for its accumulators
-_CHAINS = 3
+_CHAINS = 4  # in all
 
 
 class Step(enum.Enum):
@@ -222,16 +224,14 @@ class _Scheduler:
         """Whether one vector at a time would take a sliver of each of many rows of memory."""
         if estimate(lanes.extent) <= vectors.count:
             return False
-        rows = {
-            axis.index
-            for each in inner
-            if estimate(sizes.product(axis.extent for axis in each.axes)) > 2 * _SUM_BLOCK
-            for axis in each.axes
-        }
-        return any(
-            terms.slope(access.offset, lanes.index) == 1 and rows & sizes.symbols(access.offset)
-            for access in self._survey(loop).accesses
-        )
+        dense = [a for a in self._survey(loop).accesses if terms.slope(a.offset, lanes.index) == 1]
+        for each in inner:
+            indices = {axis.index for axis in each.axes}
+            rows = {(a.array, a.offset) for a in dense if indices & sizes.symbols(a.offset)}
+            per_pass = max(Counter(array for array, _ in rows).values(), default=0)
+            if per_pass * estimate(sizes.product(a.extent for a in each.axes)) > 2 * _SUM_BLOCK:
+                return True
+        return False
 
     def _vectors_keep_order(self, loop: Loop, lanes: Axis) -> bool:
         """Whether a vector's terms may all be evaluated before its folds and stores, in order."""
@@ -276,8 +276,9 @@ class _Scheduler:
         if outer.vectors is None and points / nest.runs >= _FEW_POINTS:
             nest.stops_early = terms.can_stop_early(loop, nest.axes)
         if not loop.ordered and not outer.in_tile:
+            folds = max(sum(isinstance(statement, Reduce) for statement in own), 1)
             if nest.cost / points < _LIGHT_CYCLES and points / nest.runs >= _FEW_POINTS:
-                nest.chains = _CHAINS
+                nest.chains = -(-_CHAINS // folds)
             if any(map(is_float_sum, own)):
                 _block_sums(nest)
         return nest
@@ -376,7 +377,8 @@ def _share_out(nest: Nest) -> None:
         if level.step is Step.VECTOR:
             cycles = nest.cycles_per_point * estimate(nest.points) / max(units, 1)
             per_vector = cycles * level.size / max(estimate(level.axis.extent), 1)
-            count = min(max(int(CYCLES_PER_CHUNK / 8 / max(per_vector, 1)), 1), 256)
+            fewest = 1 if nest.children else STRIP
+            count = min(max(int(CYCLES_PER_CHUNK / 8 / max(per_vector, 1)), fewest), 256)
             level = Level(Step.TILE, level.axis, level.size << (count.bit_length() - 1))
             if shared and estimate(level.axis.extent) <= level.size:
                 break

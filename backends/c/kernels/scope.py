@@ -260,6 +260,10 @@ class Scope:
                 else (terms.MIRRORED[term.op.name], first)
             )
             return self._compare_position(name, position.size, self.value(other).text)
+        if term.op.name == "add":
+            for product, other in (term.operands[::-1], term.operands):
+                if fused := self.add_product(self.value(other), product):
+                    return fused
         operands = [self.value(operand) for operand in term.operands]
         if self.varies(term) and not any(operand.is_vector for operand in operands):
             operands[0] = Code(self.widen(operands[0], term.operands[0].dtype), True)
@@ -267,6 +271,18 @@ class Scope:
         if self.guard and self.varies(term) and terms.signals_float_errors(term):
             return self._apply_silently(term, operands, dtypes)
         return self.apply(term.op, operands, dtypes, term.dtype)
+
+    def add_product(self, total: Code, product: Term) -> Code | None:
+        """Their sum in one operation, if that is allowed and the machine has it."""
+        if self.guard or not self.shared.machine.has_fma or not terms.is_fusable(product):
+            return None
+        dtype, parts = product.dtype, [*map(self.value, product.operands), total]
+        if not any(part.is_vector for part in parts):
+            name = "__builtin_fmaf" if dtype.itemsize == 4 else "__builtin_fma"
+            return self.let(f"{name}({', '.join(part.text for part in parts)})", dtype, False)
+        texts = ", ".join(self.widen(part, dtype) for part in parts)
+        fused = f"ff_vfma_{self.vectors.suffix(dtype)}({texts})"
+        return self.let(self.vectors.fit(fused, dtype), dtype, True)
 
     def uniform(self, text: str, dtype: DType) -> Code:
         """A scalar that is computed only if some lane needs it."""

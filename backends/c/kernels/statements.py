@@ -51,10 +51,10 @@ class RunWriter:
         for where, group in itertools.groupby(stores, lambda pair: pair[0]):
             with _only_where(where, scope, (), skippable.get(where, False)) as place:
                 place.values.update(kept[where])
-                for _, store in group:
-                    value = place.value(store.value)
-                    self.watch.inspect(place, value, store.value.dtype)
-                    memory.store(place, store, value)
+                alike = [store for _, store in group]
+                for store in alike:
+                    self.watch.inspect(place, place.value(store.value), store.value.dtype)
+                memory.store_all(place, alike)
 
 
 def _evaluate_together(where: Term, run: Sequence[Store | Reduce], scope: Scope) -> bool:

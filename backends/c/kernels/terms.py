@@ -26,6 +26,7 @@ from framefuse.backends.plan.kernel import (
     walk_statements,
     walk_terms,
 )
+from framefuse.backends.plan.target import PRODUCT
 from framefuse.graph import ops, sizes
 from framefuse.graph.intervals import interval
 from framefuse.graph.sizes import Size, Symbol
@@ -34,11 +35,15 @@ QUIET = frozenset(
     """
     negative positive fabs conjugate minimum maximum fmin fmax clip copysign heaviside floor ceil
     trunc rint equal not_equal less less_equal greater greater_equal logical_and logical_or
-    logical_xor logical_not isnan isinf isfinite signbit where real imag make_complex
+    logical_xor logical_not isnan isinf isfinite signbit where real imag make_complex to_bfloat16
     """.split()
 )
 
 
+# Folds that give the same if they meet a value twice.
+_CHOOSING = frozenset(
+    "maximum minimum fmax fmin logical_and logical_or bitwise_and bitwise_or".split()
+)
 # Each comparison, and the one that holds with its operands exchanged.
 MIRRORED = {
     "equal": "equal",
@@ -114,6 +119,11 @@ def compared_position(term: Term, index: Symbol) -> Index | None:
     return None
 
 
+def is_fusable(term: Term) -> bool:
+    """Whether it is a product that may be added before it is rounded."""
+    return isinstance(term, Compute) and term.op is PRODUCT and term.dtype.char in "fd"
+
+
 def counted_mask(statement: object) -> Term | None:
     """The condition, if this counts the points where it holds."""
     if not isinstance(statement, Reduce) or statement.combine.name != "add":
@@ -154,6 +164,21 @@ def can_stop_early(loop: Loop, axes: Sequence[Axis]) -> bool:
         return False
     first_wins = reduce.position is None or positions_grow(reduce, loop, axes)
     return first_wins and not any(map(signals, walk_terms(reduce.terms)))
+
+
+def is_repeatable(loop: Loop) -> bool:
+    """Whether running a point twice does no harm."""
+    folds = [statement for statement in loop.body if isinstance(statement, Reduce)]
+    if loop.ordered or any(
+        f.position is not None or f.combine.name not in _CHOOSING for f in folds
+    ):
+        return False
+    statements = leaves(loop)
+    stores = [statement for statement in statements if isinstance(statement, Store)]
+    scratch = {array for each in (loop, *inner_loops(loop)) for array in each.scratch}
+    used = walk_terms(term for statement in statements for term in statement.terms)
+    read = {term.array for term in used if isinstance(term, Load)} - scratch
+    return not any(store.combine or store.array in read for store in stores)
 
 
 def packing_count(offset: Size, index: Symbol) -> Indirect | None:

@@ -96,6 +96,9 @@ ROWS: Mapping[str, Row] = {
     "bitwise_and": {"biu": _AND},
     "bitwise_or": {"biu": _OR},
     "bitwise_xor": {"biu": _XOR},
+    "bitwise_count": {"iu": "(({result})ff_vbitwise_count_{t}({0}))"},
+    "to_bfloat16": {"f": _CALL},
+    "from_bfloat16": {"u": _CALL},
     "invert": {"b": _NOT, "iu": "(~{0})"},
     "left_shift": {"iu": _CALL},
     "right_shift": {"iu": _CALL},
@@ -106,7 +109,10 @@ ROWS: Mapping[str, Row] = {
 }
 
 # Ops whose result always fits its dtype, by the kind of their operands.
-_SELECTING = "positive sign minimum maximum fmin fmax clip floor ceil trunc where real conjugate"
+_SELECTING = """
+    positive sign minimum maximum fmin fmax clip floor ceil trunc where real conjugate
+    to_bfloat16 from_bfloat16
+"""
 _FITTING = {
     "iu": frozenset(f"{_SELECTING} bitwise_and bitwise_or bitwise_xor right_shift".split()),
     "fc": frozenset(
@@ -116,6 +122,7 @@ _FITTING = {
 # Rounding these in a lane twice as wide, and again to the dtype, is as good as rounding once.
 _ROUNDED_ONCE = frozenset("add subtract multiply divide sqrt square reciprocal absolute".split())
 DIVISIONS = frozenset(["floor_divide", "remainder", "fmod"])
+_SMALL_HALVES = frozenset(range(-32, 33)) - {0, 1}  # twice the exponents that are multiplied out
 _SHIFTS = {"left_shift": "<<", "right_shift": ">>"}
 
 
@@ -229,6 +236,8 @@ class Vectors:
             return multiplied_power(
                 first, last, dtype, lambda name, *parts: str(self._fill(name, parts, dtype, dtype))
             )
+        if op.name == "power" and dtype.kind == "f" and 2 * float(last.value) in _SMALL_HALVES:
+            return f"ff_vsmall_power_{self.suffix(dtype)}({first}, {int(2 * last.value)})"
         if dtype.kind not in "iu":
             return None
         value = int(last.value)

@@ -139,3 +139,16 @@ FF_INLINE V ff_vload_some_N_T(const N *p, M mask) {
 FF_INLINE void ff_vstore_some_N_T(N *p, V v, M mask) {
   __asm__("vmaskmov<float> %1, %2, %0" : "+m"(*(ff_packed_N_T *)p) : "x"(v), "x"(mask));
 }
+
+FF_INLINE ff_vector_u8 ff_vpick_bytes(ff_vector_u8 v, ff_vector_u8 picks) {
+  __asm__("vpshufb %2, %1, %0" : "=x"(v) : "x"(v), "x"(picks));
+  return v;
+}
+
+FF_INLINE ff_vector_u8 ff_vload_pieces(const void *p, const int *starts) {
+  ff_vector_u8 v;
+  const ff_piece *high = (const void *)((const char *)p + starts[1]);
+  __asm__("vinserti128 $1, %2, %t1, %0"
+          : "=x"(v) : "x"(*(const ff_piece *)((const char *)p + starts[0])), "m"(*high));
+  return v;
+}

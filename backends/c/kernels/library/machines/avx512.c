@@ -208,3 +208,19 @@ FF_INLINE void ff_vstore_every_N_T(N *p, V v, int step) {
     ff_vstore_some_N_T(p + part * LANES, spread, places >> part * LANES);
   }
 }
+
+FF_INLINE ff_vector_u8 ff_vpick_bytes(ff_vector_u8 v, ff_vector_u8 picks) {
+  __asm__("vpshufb %2, %1, %0" : "=v"(v) : "v"(v), "v"(picks));
+  return v;
+}
+
+FF_INLINE ff_vector_u8 ff_vload_pieces(const void *p, const int *starts) {
+  ff_vector_u8 v;
+  const char *bytes = p;
+  __asm__("vmovdqu8 %1, %x0; vinserti32x4 $1, %2, %0, %0;"
+          "vinserti32x4 $2, %3, %0, %0; vinserti32x4 $3, %4, %0, %0"
+          : "=v"(v)
+          : "m"(*(const ff_piece *)(bytes + starts[0])), "m"(*(const ff_piece *)(bytes + starts[1])),
+            "m"(*(const ff_piece *)(bytes + starts[2])), "m"(*(const ff_piece *)(bytes + starts[3])));
+  return v;
+}

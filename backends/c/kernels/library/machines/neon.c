@@ -25,3 +25,8 @@ FF_INLINE V ff_vfloor_T(V x) {
   __asm__("frintm %0.<shape>, %1.<shape>" : "=w"(x) : "w"(x));
   return x;
 }
+
+FF_INLINE ff_vector_u8 ff_vpick_bytes(ff_vector_u8 v, ff_vector_u8 picks) {
+  __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(v) : "w"(v), "w"(picks));
+  return v;
+}

@@ -92,6 +92,11 @@ FF_INLINE T ff_logaddexp2_T(T a, T b) {
   return (a > b ? a : b) + (T)1.44269504088896340736 * excess;
 }
 
+FF_INLINE uint16_t ff_to_bfloat16(float x) {
+  uint32_t bits = ff_bits_f32(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 /* float16 is held as its bits, and computed in float32. */
 
 typedef uint16_t ff_f16;

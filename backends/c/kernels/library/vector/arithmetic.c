@@ -19,12 +19,25 @@ FF_INLINE V ff_vright_shift_T(V a, V count) {
 
 FF_INLINE V ff_vabsolute_T(V a) { return ff_vmaximum_T(a, -a); }
 
+FF_INLINE V ff_vbitwise_count_T(V a) { return (V)ff_vbitwise_count_U((VU)ff_vabsolute_T(a)); }
+
 FF_INLINE V ff_vsign_T(V a) { return ff_vclip_T(a, ALL(-1), ALL(1)); }
 
 // for u8 u16 u32 u64
 
 FF_INLINE V ff_vright_shift_T(V a, V count) {
   return ff_vwhere_T(ff_vless_T(count, ALL(BITS)), a >> (count & (BITS - 1)), ALL(0));
+}
+
+/* Counts of pairs, then of fours, and so on. */
+FF_INLINE V ff_vbitwise_count_T(V a) {
+  ff_vector_u64 n = (ff_vector_u64)a;
+  n -= n >> 1 & 0x5555555555555555;
+  n = (n & 0x3333333333333333) + (n >> 2 & 0x3333333333333333);
+  a = (V)((n + (n >> 4)) & 0x0f0f0f0f0f0f0f0f);
+#pragma GCC unroll 3
+  for (int shift = 8; shift < BITS; shift *= 2) a += a >> shift;
+  return a & 127;
 }
 
 /* Division by a number that a loop does not change is a multiplication (Granlund and
@@ -219,3 +232,22 @@ FF_INLINE V ff_vfrom_small_T(VS n) { return (V)((VS)ALL(ROUNDER) + n) - (T)ROUND
 FF_INLINE VS ff_vtruncate_32_T(V x) { return __builtin_convertvector(x, VS); }
 
 FF_INLINE V ff_vfrom_small_T(VS n) { return __builtin_convertvector(n, V); }
+
+/* A bfloat16 is the upper half of a float32. */
+
+FF_INLINE ff_vector_i32 ff_vto_bfloat16_f32(ff_vector_f32 x) {
+  ff_vector_u32 bits = (ff_vector_u32)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return ff_vwhere_i32(ff_visnan_f32(x), ff_vsplat_i32(0x7fc0), (ff_vector_i32)rounded);
+}
+
+FF_INLINE ff_vector_f32 ff_vfrom_bfloat16_i32(ff_vector_i32 bits) { return (ff_vector_f32)(bits << 16); }
+
+FF_INLINE ff_vector_i64 ff_vto_bfloat16_f64(ff_vector_f64 x) {
+  ff_vector_i32 bits = ff_vto_bfloat16_f32(ff_vnarrow_f64(x));
+  return (ff_vector_i64)ff_vpermute_i32(bits, ff_viota_i32() / 2) & 0xffff;
+}
+
+FF_INLINE ff_vector_f64 ff_vfrom_bfloat16_i64(ff_vector_i64 bits) {
+  ff_vector_i32 even = ff_viota_i32() * 2 % (int)(sizeof bits / 4);
+  return ff_vwiden_f64(ff_vfrom_bfloat16_i32(ff_vpermute_i32((ff_vector_i32)bits, even)));
+}

@@ -197,6 +197,18 @@ FF_INLINE void ff_vstore_some_N_T(N *p, V v, M mask) {
     p[__builtin_ctzll(bits)] = elements[__builtin_ctzll(bits)];
 }
 
+FF_INLINE V ff_vload_first_N_T(const N *p, int64_t count) {
+  N elements[LANES] = {0};
+  __builtin_memcpy(elements, p, count * sizeof(N));
+  return ff_vload_N_T(elements);
+}
+
+FF_INLINE void ff_vstore_first_N_T(N *p, V v, int64_t count) {
+  N elements[LANES];
+  ff_vstore_N_T(elements, v);
+  __builtin_memcpy(p, elements, count * sizeof(N));
+}
+
 /* Every step-th element, for a small step. Only what lies between the ends is read. */
 FF_INLINE V ff_vload_every_N_T(const N *p, int step) {
   VS lane = ff_viota_S();
@@ -210,4 +222,43 @@ FF_INLINE V ff_vload_every_N_T(const N *p, int step) {
     v = ff_vwhere_T(earlier, v, more);
   }
   return v;
+}
+
+/* A vector as parts of 16 bytes, each with a place of its own in memory. */
+
+typedef uint8_t ff_piece __attribute__((vector_size(16), aligned(1)));
+
+FF_INLINE ff_vector_u8 ff_vload_pieces(const void *p, const int *starts) {
+  union { ff_vector_u8 whole; ff_piece parts[sizeof(ff_vector_u8) / 16]; } v;
+  for (unsigned part = 0; part < sizeof v / 16; part++)
+    v.parts[part] = *(const ff_piece *)((const char *)p + starts[part]);
+  return v.whole;
+}
+
+FF_INLINE ff_vector_u8 ff_vload_half_pieces(const void *p, const int *starts) {
+  ff_vector_u64 v = {0};
+#pragma GCC unroll 4
+  for (unsigned part = 0; part < sizeof v / 16; part++) {
+    uint64_t half;
+    __builtin_memcpy(&half, (const char *)p + starts[part], 8);
+    v = ff_vwhere_u64(ff_vfirst_i64(2 * part), v, ff_vsplat_u64(half));
+  }
+  return (ff_vector_u8)v;
+}
+
+FF_INLINE void ff_vstore_pieces(char *p, ff_vector_u8 whole, int apart, int length) {
+  union { ff_vector_u8 whole; ff_piece parts[sizeof whole / 16]; } v = {whole};
+#pragma GCC unroll 4
+  for (unsigned part = 0; part < sizeof v / 16; part++) {
+    ff_piece piece = v.parts[part];
+    __builtin_memcpy(p + part * apart, &piece, length);
+  }
+}
+
+/* Each byte is the one that `picks` names in its own part, or zero for 128. */
+FF_INLINE ff_vector_u8 ff_vpick_bytes(ff_vector_u8 v, ff_vector_u8 picks) {
+  ff_vector_u8 picked;
+  for (unsigned byte = 0; byte < sizeof v; byte++)
+    picked[byte] = picks[byte] < 16 ? v[(byte & ~15) + picks[byte]] : 0;
+  return picked;
 }

@@ -41,9 +41,13 @@ FF_INLINE V ff_vreduce_exp_T(V x, V *n) {
 
 FF_INLINE V ff_vsmall_expm1_T(V r) { return ff_vfma_T(r * r, ff_vexp_polynomial_T(r), r); }
 
+FF_INLINE V ff_vsmall_exp_T(V r) {
+  return ff_vfma_T(ff_vfma_T(ff_vexp_polynomial_T(r), r, ALL(1)), r, ALL(1));
+}
+
 FF_INLINE V ff_vusual_exp_T(V x) {
   V n, r = ff_vreduce_exp_T(x, &n);
-  return ff_vscale_T(ff_vfma_T(ff_vfma_T(ff_vexp_polynomial_T(r), r, ALL(1)), r, ALL(1)), n);
+  return ff_vscale_T(ff_vsmall_exp_T(r), n);
 }
 
 /* Results that underflow to zero are not computed, since some processors are slow at that. */
@@ -55,9 +59,12 @@ FF_OUTLINE V ff_vextreme_exp_T(V x) {
   return ff_vpatch_T(odd, result, x, LIBM(exp));
 }
 
+/* Where the result is a normal number, so is 2^n, and its exponent is in the rounder's last bits. */
 FF_INLINE V ff_vexp_T(V x) {
-  M extreme = ff_vabove_T(ff_vfabs_T(x), BITS == 32 ? 88.7 : 709.7);
-  return FF_RARELY(ff_vany_S(extreme)) ? ff_vextreme_exp_T(x) : ff_vusual_exp_T(x);
+  M extreme = ff_vabove_T(ff_vfabs_T(x), BITS == 32 ? 87 : 708);
+  if (FF_RARELY(ff_vany_S(extreme))) return ff_vextreme_exp_T(x);
+  V n, r = ff_vreduce_exp_T(x, &n);
+  return ff_vsmall_exp_T(r) * (V)((VU)(n + (T)(ROUNDER + BIAS)) << MANTISSA);
 }
 
 FF_OUTLINE V ff_vexp2_T(V x) {
@@ -215,6 +222,31 @@ FF_OUTLINE V ff_vpower_T(V x, V y) {
   V size = ff_vwhere_T(zero, ALL(0), ff_vlong_exp_T(ff_vwhere_T(odd, ALL(0), product), tail));
   M flips = negative & whole & ff_vnot_equal_T(ff_vrint_T(y / 2), y / 2);
   return ff_vpatch2_T(odd, ff_vwhere_T(flips, -size, size), x, y, LIBM(pow));
+}
+
+/* (head + *tail) times (b + b_tail), as a head, which is returned, and a tail. */
+FF_INLINE V ff_vlong_product_T(V head, V *tail, V b, V b_tail) {
+  V product = head * b;
+  *tail = ff_vfma_T(head, b_tail, ff_vfma_T(*tail, b, ff_vfma_T(head, b, -product)));
+  return product;
+}
+
+/* For a constant exponent of `halves` / 2, by squaring. */
+FF_INLINE V ff_vsmall_power_T(V x, int halves) {
+  int count = (halves < 0 ? -halves : halves) / 2;
+  T limit = LIBM(ldexp)(1, (BIAS - 2 * MANTISSA) / (count + 1));
+  V size = halves % 2 ? x : ff_vfabs_T(x);
+  M odd = ff_vless_T(size, ALL(1 / limit)) | ff_vabove_T(size, limit);
+  V base = ff_vwhere_T(odd, ALL(1), x), power = count ? base : ALL(1), tail = ALL(0);
+#pragma GCC unroll 4
+  for (int bit = 30 - __builtin_clz(count | 1); bit >= 0; bit--) {
+    power = ff_vlong_product_T(power, &tail, power, tail);
+    if (count >> bit & 1) power = ff_vlong_product_T(power, &tail, base, ALL(0));
+  }
+  if (halves % 2) power = ff_vlong_product_T(power, &tail, ff_vsqrt_T(base), ALL(0));
+  power = halves < 0 ? 1 / (power + tail) : power + tail;
+  if (!FF_RARELY(ff_vany_S(odd))) return power;
+  return ff_vwhere_T(odd, ff_vpower_T(x, ALL(halves / (T)2)), power);
 }
 
 /* A third of the bits gives r, the reciprocal root, to 4%. Each step takes the error to its

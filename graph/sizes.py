@@ -272,7 +272,7 @@ FUNCTIONS: Mapping[str, Callable[[Size, Size], Size]] = {
 
 
 def fold(size: Size, leaf: Callable[[Any], Any], combine: Callable[[str, Any, Any], Any]) -> Any:
-    """Evaluate in another domain: `leaf` gets ints and symbols, `combine` "+", "*" or a function."""
+    """Evaluate elsewhere: `leaf` gets ints and symbols, `combine` "+", "*" or a function."""
     if isinstance(size, Apply):
         left, right = fold(size.left, leaf, combine), fold(size.right, leaf, combine)
         return combine(size.function, left, right)

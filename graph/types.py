@@ -102,6 +102,7 @@ Type: TypeAlias = ArrayType | ScalarType | ObjectType
 BOOL, INT, FLOAT, COMPLEX = map(ScalarType, PYTHON_SCALARS)
 OBJECT = ObjectType()
 INERT = ObjectType(inert=True)
+STRING = ObjectType(str, inert=True)
 
 
 def is_native(dtype: np.dtype[Any]) -> bool:

@@ -63,11 +63,18 @@ def is_plain_data(value: object) -> bool:
     return any(type(value) in library.plain_data for library in LIBRARIES.values())
 
 
+def is_annotation(value: object) -> bool:
+    """Such as `typing.Optional`, or what subscripting it gives."""
+    return type(value).__module__ == "typing" and not is_instance(value, type)
+
+
 def is_frozen_object(value: object) -> bool:
     """Immutable for our purposes, and compared by identity: builtins and the like."""
     if any(value is singleton for singleton in SINGLETONS) or type(value) in _FROZEN:
         return True
     if is_instance(value, type) and is_frozen_class(value):  # type: ignore[arg-type]
+        return True
+    if is_annotation(value):
         return True
     if type(value) is types.BuiltinFunctionType:
         owner = value.__self__

@@ -21,6 +21,7 @@ from framefuse.tracer.regions import Regions
 from framefuse.tracer.signals import Fork, GraphBreak, OverBudget, Raised
 from framefuse.tracer.state import Path
 from framefuse.tracer.variables import (
+    Address,
     Choice,
     Compound,
     Const,
@@ -58,6 +59,7 @@ class Context:
         self.short_counters: set[sizes.Symbol] = set()
         self.regions = Regions()
         self.tags: dict[Hashable, int] = {}  # for each kind of member of a Choice
+        self.has_addresses = False  # whether `id` was called
         self.breaks: list[Any] = []
         self.frames_given = 0  # the user's frames that tracing started in
         self.nodes = 0
@@ -170,6 +172,8 @@ class Context:
         if isinstance(variable, Tuple):
             items = map(self.constant, variable.parts)
             return constants.new_tuple(self.class_of(variable), items)
+        if isinstance(variable, Address) and isinstance(variable.parts[0], Object):
+            return id(self.constant(variable.parts[0]))
         if isinstance(variable, Slice | Range):
             return _CONSTRUCTORS[type(variable)](*map(self.constant, variable.parts))
         if isinstance(variable, Object) and variable.source and constants.is_key(variable.example):
@@ -225,6 +229,8 @@ class Context:
         cls = type(value)
         if cls is Value:
             return Data(value)
+        if issubclass(cls, Variable):  # a key that is no constant
+            return value
         if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "__match_args__")):
             form = None if cls is tuple else self.wrap(cls)
             return Tuple(tuple(map(self.wrap, value)), form)

@@ -156,7 +156,7 @@ class Explorer:
             known[param] = union
 
     def leave_finished_loops(self, path: Path) -> Path:
-        """A path that broke out of a loop is still in its region. Bring it out, before more work."""
+        """A path that broke out of a loop is still in its region. Bring it out before it works."""
         around = self._cx.regions.enclosing(path.place.region)
         finished = None
         for loop in (node for node in reversed(around) if node.op is ops.LOOP):

@@ -1,4 +1,4 @@
-"""Runs one step of a path symbolically. A handler moves the stack and leaves the meaning to models."""
+"""Runs one step of a path symbolically. A handler moves the stack; models give the meaning."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection, Hashable, Sequence
+from types import CellType
 from typing import Any
 
 import attrs
@@ -24,6 +25,7 @@ from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.state import Frame, Heap, Path
 from framefuse.tracer.variables import (
     ABSENT,
+    Address,
     Choice,
     Compound,
     Const,
@@ -39,6 +41,8 @@ from framefuse.tracer.variables import (
     Variable,
     is_absent,
 )
+
+_MOST_MEMBERS = 32  # of a Choice; each use of one is traced once for each
 
 Variables = Sequence[Variable]  # one from each path
 
@@ -153,7 +157,12 @@ class Merger:
         ):
             raise Mismatch(f"a {type(first).__name__.lower()} has different items on each pass")
         columns = zip(*(each.parts for each in compounds), strict=True)
-        return first.with_parts(tuple(map(self._variable, columns)))
+        parts = tuple(map(self._variable, columns))
+        if not isinstance(first, Address):
+            return first.with_parts(parts)
+        if _same_part(*parts) is not _same_part(*first.parts):
+            raise Mismatch("an id() differs between the paths")
+        return first  # it may be a key, which is compared by identity
 
     def _suspended(self, frames: Sequence[Any]) -> Variable:
         program, index, _ = frames[0].form
@@ -194,7 +203,7 @@ class Merger:
     def _original(self, owner: Object, key: Hashable) -> Variable:
         """A field that some paths have not written."""
         source, found = owner.source, ABSENT
-        if source is not None and key is Field.CONTENTS:
+        if source is not None and key is Field.CONTENTS and owner.cls is CellType:
             return self._cx.inputs.lookup(CellContents(source))
         if source is not None and isinstance(key, str):
             kind = InstanceAttribute if issubclass(owner.cls, type) else Attribute
@@ -229,6 +238,8 @@ class Merger:
             if any(map(is_absent, column)) or any(order != common[0] for order in common):
                 raise Mismatch("a dict or an object has different entries on each path")
             merged[key] = self._variable(column)
+            if isinstance(key, Variable):
+                self._variable([key] * len(owners))  # keeps its object in the heap
         return tables.table_of(merged, complete=any(completes))
 
     def _items(self, owners: tuple[Object, ...]) -> Variable:
@@ -240,7 +251,7 @@ class Merger:
             if stored[0].form in (None, Prefix.SOURCE):
                 return self._compound(stored)
         why = f"a {owners[0].cls.__name__} has a different length on each path"
-        if owners[0].cls is not list:
+        if owners[0].cls not in open_lists.OPENING:
             raise Mismatch(why)
         if not all(self._on_each_path(Context.is_real, owners)):
             raise Mismatch(why, owners[0])
@@ -270,6 +281,8 @@ class Merger:
         merged = {tag: self._member([members.get(tag) for members in alternatives]) for tag in tags}
         if len(merged) == 1:
             return next(iter(merged.values()))
+        if len(merged) > _MOST_MEMBERS:
+            raise Mismatch("a variable holds too many different things")
         self.is_wider |= len(merged) > len(alternatives[0])
         is_plain = len(alternatives[0]) == len(alternatives[-1]) == 1
         self.changes_type |= is_plain and not any(map(is_absent, merged.values()))
@@ -350,6 +363,10 @@ class Merger:
                 return attrs.evolve(kinds[0], shape=shape, strides=contiguous_strides(shape, order))
         columns = zip(*(kind.strides for kind in kinds), strict=True)
         return attrs.evolve(kinds[0], shape=shape, strides=tuple(extent(c, None) for c in columns))
+
+
+def _same_part(part: Variable) -> object:
+    return part.value if isinstance(part, Data) else part
 
 
 def _read_in_full(cx: Context, sequence: Object) -> Compound:

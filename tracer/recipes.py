@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from framefuse.graph.ir import Value
+from framefuse.graph.ir import Value, map_leaves
 from framefuse.graph.tracebacks import point_at_user_code
 from framefuse.graph.types import OBJECT
 from framefuse.runtime import hook
@@ -24,6 +24,7 @@ from framefuse.tracer.signals import Restart
 from framefuse.tracer.state import Path
 from framefuse.tracer.variables import (
     NONE,
+    Address,
     Choice,
     Compound,
     Const,
@@ -209,8 +210,8 @@ class Writer:
     def _fill_items(self, target: Reference, cls: type, items: Any) -> None:
         base: Any = container_base(cls)
         if isinstance(items, Members):
-            for method, arguments in items.form:  # type: ignore[attr-defined]
-                self.call(method, target, *arguments)
+            variables = self.call(intrinsics.build_tuple, *items.parts)
+            self.call(_fill_set, target, items.form, items.parts, variables)
         elif isinstance(items, Table):
             for key, variable in zip(items.form[0], items.parts, strict=True):  # type: ignore[index]
                 self.call(base.__setitem__, target, key, variable)
@@ -275,6 +276,7 @@ _COMPOUNDS: dict[type, Callable[..., Any]] = {
     Range: range,
     Method: _bind,
     Super: super,
+    Address: id,
     Traceback: operator.attrgetter("__traceback__"),
 }
 _COMPOUND_CLASSES: dict[type, type] = {
@@ -283,12 +285,19 @@ _COMPOUND_CLASSES: dict[type, type] = {
     Range: range,
     Method: types.MethodType,
     Super: super,
+    Address: int,
     Traceback: types.TracebackType,
 }
 
 
 def _pick(tag: int, tags: tuple[int, ...], *members: Any) -> Any:
     return members[tags.index(tag)]
+
+
+def _fill_set(target: set[Any], history: Any, variables: Any, objects: Any) -> None:
+    real = dict(zip(variables, objects, strict=True))
+    for method, arguments in history:
+        method(target, *map_leaves(lambda x: real[x] if isinstance(x, Variable) else x, arguments))
 
 
 def _set_present(target: Any, name: str, value: Any) -> None:

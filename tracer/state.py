@@ -37,6 +37,11 @@ class Frame:
     def step(self) -> Step:
         return self.program.steps[self.index]
 
+    def is_about_to_iterate(self) -> bool:
+        """Whether the result of the current step only goes to a `for`."""
+        following = self.program.steps[self.index + 1]
+        return following.name == "apply" and following.argument[0] is iter
+
     def copy(self) -> Frame:
         return attrs.evolve(self, variables=dict(self.variables), stack=list(self.stack))
 

@@ -90,6 +90,10 @@ class View(Compound):
     """The dict. The form is "keys", "values" or "items"."""
 
 
+class Address(Compound):
+    """The object whose `id` this is."""
+
+
 class Traceback(Compound):
     """The exception that it belongs to."""
 
@@ -104,11 +108,11 @@ class Table(Compound):
 
 
 class Members(Compound):
-    """A set of constants, with no parts. The form is the calls that built it, which fix its order."""
+    """A set. The form is the calls that built it, and the parts are the variables in those."""
 
 
 class Suspended(Compound):
-    """A generator's frame: its function, variables and stack. The form is `(program, index, names)`."""
+    """A generator's function, variables and stack. The form is `(program, index, names)`."""
 
 
 @attrs.define(eq=False)

@@ -1,4 +1,4 @@
-"""What some instructions do, as functions that the tracer can model and the interpreter can call."""
+"""What some instructions do, as functions for the tracer to model and the interpreter to call."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def merge_keywords(keywords: dict[str, Any], more: Any) -> None:
 
 
 def unpack(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
-    """The values for `before` targets, then, unless `after` is None, a starred one and `after` more."""
+    """Values for `before` targets and, unless `after` is None, a starred one and `after` more."""
     return _unpacker(before, after)(iterable)
 
 

@@ -7,13 +7,18 @@ it, or raises a signal. It changes nothing before its last chance to raise one.
 from framefuse.tracer.models import (  # noqa: F401
     attributes,
     builtins,
+    context_variables,
     directives,
     generators,
+    heaps,
+    introspection,
     iteration,
     mappings,
     objects,
     operators,
     sequences,
     sets,
+    sorting,
+    standard,
     streams,
 )

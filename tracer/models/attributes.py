@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextvars
 import functools
 import types
 from typing import Any
@@ -12,9 +13,19 @@ import numpy as np
 from framefuse.runtime.sources import MISSING, Attribute, InstanceAttribute
 from framefuse.tracer import recipes
 from framefuse.tracer.code import intrinsics
+from framefuse.tracer.code.program import program_of
 from framefuse.tracer.context import Context
 from framefuse.tracer.libraries import library_of
-from framefuse.tracer.models import cells, classes, numeric, polyfills, reshaping, sequences, tables
+from framefuse.tracer.models import (
+    cells,
+    classes,
+    lazy,
+    numeric,
+    polyfills,
+    reshaping,
+    sequences,
+    tables,
+)
 from framefuse.tracer.models.calls import call, call_special, is_method
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, methods, models
@@ -65,6 +76,7 @@ _GENERIC = (
     zip,
     reversed,
     *map(type, map(iter, ([], (), range(0), {}, {}.values(), {}.items()))),
+    contextvars.ContextVar,
     np.ndarray,
 )
 _PARTS = {
@@ -115,6 +127,9 @@ def get_attribute(cx: Context, owner: Variable, name: Variable, *default: Variab
     owner, text = cx.resolve(owner), _name(cx, name)
     if (library := library_of(owner)) is not None:
         return library.attribute(cx, owner, text)
+    if text == "flat" and numeric.is_array(owner) and cx.path.frame.is_about_to_iterate():
+        if program_of(lazy.elements.__code__) not in cx.opaque:
+            return inline_ours(cx, lazy.elements, owner)
     if isinstance(owner, Const | Data):
         return _of_data(cx, owner, text)
     if isinstance(owner, Super):
@@ -168,13 +183,15 @@ def _of_data(cx: Context, owner: Const | Data, name: str) -> Variable:
     return numeric.apply(cx, getattr, owner, Const(name))
 
 
-def _of_compound(cx: Context, owner: Compound, name: str) -> Variable:
+def _of_compound(cx: Context, owner: Compound, name: str) -> Outcome:
     names = _PARTS.get(type(owner), ())
     if name in names:
         return owner.parts[names.index(name)]
     found = getattr(cx.class_of(owner), name, None)
     if isinstance(found, types.MethodDescriptorType | types.WrapperDescriptorType):
         return Method((Const(found), owner))
+    if cx.class_of(owner) is types.MethodType and name != "__class__":
+        return get_attribute(cx, owner.parts[0], Const(name))
     raise GraphBreak(f"the attribute {name!r} of a {cx.class_of(owner).__name__} is not modelled")
 
 

@@ -11,14 +11,13 @@ import types
 import typing
 from typing import Any
 
-import numpy as np
-
-from framefuse.graph.types import INERT, ObjectType, ScalarType, scalar_type_of
+from framefuse.graph.types import INERT, STRING, ObjectType, ScalarType, scalar_type_of
 from framefuse.runtime.sources import Fixed, InstanceAttribute, Item
 from framefuse.tracer import constants
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import PYTHON
+from framefuse.tracer.dialects.numpy import callbacks
 from framefuse.tracer.dialects.python import select
 from framefuse.tracer.libraries import LIBRARIES
 from framefuse.tracer.models import (
@@ -32,7 +31,7 @@ from framefuse.tracer.models import (
     polyfills,
 )
 from framefuse.tracer.models.calls import call, call_special, pure
-from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.frames import inline_in_place_of, inline_ours
 from framefuse.tracer.models.registry import Outcome, models, models_each
 from framefuse.tracer.models.sequences import collect_first
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
@@ -49,7 +48,6 @@ from framefuse.tracer.variables import (
     is_const,
 )
 
-_STRING = ObjectType(str, inert=True)
 _CONVERSIONS: dict[Any, str] = {int: "__int__", float: "__float__", round: "__round__"}
 _REDUCTIONS: dict[Any, Any] = {
     sum: polyfills.total,
@@ -240,9 +238,7 @@ def _fold_left(cx: Context, function: Variable, iterable: Variable, *initial: Va
     return inline_ours(cx, polyfills.reduce, function, iterable, *initial)
 
 
-@models(np.ndarray.__copy__)
-def _copy_array(cx: Context, array: Variable) -> Outcome:
-    return call(cx, Const(np.copy), [array])
+inline_in_place_of(callbacks.POLYFILLS)
 
 
 # Text
@@ -257,7 +253,7 @@ def _text(cx: Context, builtin: Any, /, *args: Variable) -> Outcome:
         return _text_of_object(cx, builtin, first, args[1:])
     if all(map(cx.is_static, args)):
         return cx.fold(builtin, *args)
-    return numeric.library_call(cx, builtin, args, {}, _STRING)
+    return numeric.library_call(cx, builtin, args, {}, STRING)
 
 
 def _text_of_object(cx: Context, builtin: Any, instance: Object, rest: Any) -> Outcome:

@@ -11,6 +11,7 @@ import numpy as np
 
 from framefuse.graph.printer import callable_name
 from framefuse.runtime import directives
+from framefuse.runtime.guards import IsObject
 from framefuse.runtime.sources import Attribute
 from framefuse.tracer import constants
 from framefuse.tracer.context import Context
@@ -18,7 +19,7 @@ from framefuse.tracer.dialects import NUMPY, PYTHON, dialect_knowing
 from framefuse.tracer.libraries import library_knowing
 from framefuse.tracer.models import classes, numeric
 from framefuse.tracer.models.frames import inline
-from framefuse.tracer.models.registry import MODELS, Model, Outcome
+from framefuse.tracer.models.registry import MODELS, MODELS_BY_CODE, Model, Outcome
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import Const, Data, Method, Object, Unread, Variable, is_absent
 
@@ -42,6 +43,9 @@ def call(
             return MODELS[directives.CustomOp](cx, cx.constant(callee), *args, **kwargs)
         if callee.cls in (types.FunctionType, type) and example in MODELS:
             return _run(MODELS[cx.constant(callee)], cx, args, kwargs)
+        if callee.cls is types.FunctionType and id(example.__code__) in MODELS_BY_CODE:
+            cx.inputs.guard(IsObject(Attribute(callee.source, "__code__"), example.__code__))
+            return _run(MODELS_BY_CODE[id(example.__code__)], cx, (callee, *args), kwargs)
         if issubclass(callee.cls, directives.Compiled):
             return call(cx, Unread(Attribute(callee.source, "_target")), args, kwargs)
     if isinstance(callee, Object) and callee.cls is types.FunctionType:
@@ -97,7 +101,7 @@ def _call_constant(
     if receiver is not None and _is_method_of(cx, target, receiver):
         if numeric.is_python_number(receiver) and isinstance(receiver, Data):
             return numeric.call(cx, PYTHON, target, args, kwargs)
-        if numeric.is_number_in_an_enum(receiver) and isinstance(target, _DESCRIPTORS):
+        if _is_data_in_an_enum(receiver) and isinstance(target, _DESCRIPTORS):
             return cx.fold(target, *args)
         if issubclass(cx.class_of(receiver), enum.Enum) and isinstance(target, _DESCRIPTORS):
             if target.__objclass__ is str:
@@ -107,6 +111,11 @@ def _call_constant(
         if issubclass(cx.class_of(receiver), _IMMUTABLE) and not isinstance(receiver, Object):
             return pure(cx, target, *args, **kwargs)
     raise _opaque(target)
+
+
+def _is_data_in_an_enum(receiver: Variable) -> bool:
+    is_member = isinstance(receiver, Object) and issubclass(receiver.cls, enum.Enum)
+    return is_member and issubclass(receiver.cls, _IMMUTABLE)  # type: ignore[attr-defined]
 
 
 def _is_method_of(cx: Context, target: Any, receiver: Variable) -> bool:

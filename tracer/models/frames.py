@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
@@ -14,6 +15,7 @@ from framefuse.tracer.code.program import program_of
 from framefuse.tracer.context import Context
 from framefuse.tracer.libraries import is_glue
 from framefuse.tracer.models import tables
+from framefuse.tracer.models.registry import MODELS
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise, Restart
 from framefuse.tracer.state import Frame
 from framefuse.tracer.variables import (
@@ -32,8 +34,8 @@ MAX_INLINING_DEPTH = 64
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 # Library modules that only arrange the user's own code and data. The others are not entered.
 _GLUE = frozenset(
-    "abc collections collections.abc _collections_abc contextlib copy dataclasses enum functools"
-    " numbers operator types typing".split()
+    "abc collections collections.abc _collections_abc contextlib copy copyreg dataclasses enum"
+    " functools numbers operator types typing".split()
 )
 
 
@@ -41,6 +43,16 @@ def inline_ours(cx: Context, function: Callable[..., Any], /, *args: Any, **kwar
     """Run one of our Python models. Arguments that are not variables are constants."""
     positional = [arg if isinstance(arg, Variable) else Const(arg) for arg in args]
     return inline(cx, Const(function), positional, kwargs)
+
+
+def inline_in_place_of(functions: Mapping[Any, Callable[..., Any]]) -> None:
+    """Model each key by one of our Python functions, which takes the same arguments."""
+    for target, function in functions.items():
+        MODELS[target] = functools.partial(_inline_for_target, function)
+
+
+def _inline_for_target(function: Any, cx: Context, /, *args: Variable, **kwargs: Variable) -> Frame:
+    return inline(cx, Const(function), args, kwargs)
 
 
 def inline(

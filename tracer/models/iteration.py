@@ -235,7 +235,9 @@ def cursors(cx: Context, iterator: Object) -> list[Object]:
 
 
 @models(iter)
-def iterate(cx: Context, iterable: Variable) -> Outcome:
+def iterate(cx: Context, iterable: Variable, *sentinel: Variable) -> Outcome:
+    if sentinel:
+        return inline_ours(cx, lazy.until, iterable, *sentinel)
     iterable = cx.resolve(iterable)
     if isinstance(iterable, Range | View) or numeric.is_array(iterable):
         return _cursor(cx, iterable)
@@ -368,9 +370,19 @@ def _lazy(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) -> 
     return inline_ours(cx, lazy.start, generator, cx.wrap(iterables), *args, **kwargs)
 
 
+def _makes_its_iterator(cx: Context, iterable: Variable) -> bool:
+    """Whether it is a container of the user's, whose iterator may well be a cursor."""
+    iterable = cx.resolve(iterable)
+    if not isinstance(iterable, Object) or not is_absent(classes.special(cx, iterable, "__next__")):
+        return False
+    return not isinstance(classes.special(cx, iterable, "__iter__"), Const)
+
+
 @models(enumerate)
 def _enumerate(cx: Context, iterable: Variable, start: Variable = ZERO) -> Outcome:
     first = as_index(cx, start)
+    if _makes_its_iterator(cx, iterable):
+        return inline_ours(cx, polyfills.enumerate_iterator, iterable, first)
     inner = [iterable] if is_cursor(cx, cx.resolve(iterable)) else _as_cursors(cx, [iterable])
     if inner is None:
         return _lazy(cx, enumerate, iterable, first)

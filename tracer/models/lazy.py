@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from framefuse.tracer.code.intrinsics import NOTHING
+from framefuse.tracer.models.polyfills import same_item
 
 Items = Iterator[Any]
 
@@ -165,6 +166,77 @@ def _zip_longest(*iterators: Items, fillvalue: Any = None) -> Items:
         yield tuple(row)
 
 
+def _groupby(iterator: Items, key: Any = None) -> Items:
+    shared = _Grouping(iterator, key)
+    target: Any = NOTHING
+    while True:
+        shared.group += 1
+        while shared.key is NOTHING or (target is not NOTHING and same_item(target, shared.key)):
+            if not shared.step():
+                return
+        target = shared.key
+        yield target, _group(shared, shared.group, target)
+
+
+class _Grouping:
+    """What a `groupby` shares with its groups: the item in hand, and which group is current."""
+
+    def __init__(self, iterator: Items, key_of: Any) -> None:
+        self.iterator, self.key_of, self.group = iterator, key_of, 0
+        self.item = self.key = NOTHING
+
+    def step(self) -> bool:
+        item = next(self.iterator, NOTHING)
+        if item is not NOTHING:
+            self.item, self.key = item, item if self.key_of is None else self.key_of(item)
+        return item is not NOTHING
+
+
+def _group(shared: _Grouping, group: int, target: Any) -> Items:
+    while shared.group == group and (shared.item is not NOTHING or shared.step()):
+        if not same_item(target, shared.key):
+            return
+        item, shared.item, shared.key = shared.item, NOTHING, NOTHING
+        yield item
+
+
+def _batched(iterator: Items, n: int, *, strict: bool = False) -> Items:
+    if n < 1:
+        raise ValueError("n must be at least one")
+    while batch := tuple(itertools.islice(iterator, n)):
+        if strict and len(batch) < n:
+            raise ValueError("batched(): incomplete batch")
+        yield batch
+
+
+def _tee(iterator: Items, n: int = 2) -> Any:
+    seen: list[Any] = []
+    return tuple([_branch(iterator, seen) for _ in range(n)])
+
+
+def _branch(iterator: Items, seen: list[Any]) -> Items:
+    position = 0
+    while True:
+        if position == len(seen):
+            if (item := next(iterator, NOTHING)) is NOTHING:
+                return
+            seen.append(item)
+        position += 1
+        yield seen[position - 1]
+
+
+def until(function: Any, sentinel: Any) -> Items:
+    while (item := attempt(function)) is not NOTHING and not same_item(sentinel, item):
+        yield item
+
+
+def attempt(function: Any) -> Any:
+    try:
+        return function()
+    except StopIteration:
+        return NOTHING
+
+
 # For each builtin: its generator, and which of its positional arguments are iterables.
 GENERATORS: dict[Any, tuple[Callable[..., Items], slice]] = {
     enumerate: (_enumerate, slice(1)),
@@ -179,13 +251,17 @@ GENERATORS: dict[Any, tuple[Callable[..., Items], slice]] = {
     itertools.cycle: (_cycle, slice(1)),
     itertools.dropwhile: (_dropwhile, slice(1, 2)),
     itertools.filterfalse: (_filterfalse, slice(1, 2)),
+    itertools.groupby: (_groupby, slice(1)),
     itertools.islice: (_islice, slice(1)),
     itertools.pairwise: (_pairwise, slice(1)),
     itertools.repeat: (_repeat, slice(0)),
     itertools.starmap: (_starmap, slice(1, 2)),
     itertools.takewhile: (_takewhile, slice(1, 2)),
+    itertools.tee: (_tee, slice(1)),
     itertools.zip_longest: (_zip_longest, slice(None)),
 }
+if hasattr(itertools, "batched"):
+    GENERATORS[itertools.batched] = (_batched, slice(1))
 
 
 def start(generator: Any, iterables: slice, /, *args: Any, **kwargs: Any) -> Items:
@@ -197,6 +273,11 @@ def start(generator: Any, iterables: slice, /, *args: Any, **kwargs: Any) -> Ite
 def from_rows(rows: tuple[Any, ...]) -> Items:
     for row in rows:  # noqa: UP028
         yield row
+
+
+def elements(array: Any) -> Items:
+    for index in np.ndindex(array.shape):
+        yield array[index]
 
 
 def with_indices(array: Any) -> Items:

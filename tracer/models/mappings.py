@@ -1,18 +1,18 @@
-"""dict, OrderedDict and defaultdict, with keys that are constants."""
+"""dict, OrderedDict and defaultdict."""
 
 from __future__ import annotations
 
-import collections
+import collections.abc
 from typing import Any
 
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import classes, iteration, polyfills, tables
-from framefuse.tracer.models.calls import call_special
+from framefuse.tracer.models import classes, iteration, keys, polyfills, tables
+from framefuse.tracer.models.calls import call, call_special
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
 from framefuse.tracer.recipes import container_base
-from framefuse.tracer.signals import GraphBreak, LeaveToRaise
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise, Raised
 from framefuse.tracer.variables import (
     NONE,
     Const,
@@ -43,19 +43,27 @@ def _unmodified(cx: Context, variable: Variable) -> Object:
     return mapping
 
 
+def _key(cx: Context, mapping: Variable, key: Variable) -> Any:
+    return keys.to_find(cx, key, lambda: tables.entries(cx, _mapping(cx, mapping)))
+
+
 @models(intrinsics.build_dict)
 def _build(cx: Context, *alternating: Variable) -> Variable:
-    keys = [tables.key_of(cx, key) for key in alternating[::2]]
-    return tables.new_dict(cx, dict(zip(keys, alternating[1::2], strict=True)))
+    built: dict[Any, Variable] = {}
+    for key, value in zip(alternating[::2], alternating[1::2], strict=True):
+        built[keys.to_store(cx, key, built.keys)] = value
+    return tables.new_dict(cx, built)
 
 
 @models(intrinsics.build_dict_with_keys)
-def _build_with_keys(cx: Context, keys: Variable, *values: Variable) -> Variable:
-    return tables.new_dict(cx, dict(zip(cx.constant(keys), values, strict=True)))
+def _build_with_keys(cx: Context, names: Variable, *values: Variable) -> Variable:
+    return tables.new_dict(cx, dict(zip(cx.constant(names), values, strict=True)))
 
 
 @models(intrinsics.merge_keywords)
-def _merge_keywords(cx: Context, keywords: Variable, more: Variable) -> Variable:
+def _merge_keywords(cx: Context, keywords: Variable, more: Variable) -> Outcome:
+    if not issubclass(cls := cx.class_of(more), dict) and issubclass(cls, collections.abc.Mapping):
+        return inline_ours(cx, polyfills.merge_mapping, keywords, more)
     target, added = _mapping(cx, keywords), tables.entries(cx, _unmodified(cx, more))
     present = tables.entries(cx, target)
     if any(type(name) is not str or name in present for name in added):
@@ -66,12 +74,12 @@ def _merge_keywords(cx: Context, keywords: Variable, more: Variable) -> Variable
 
 @models(dict.__getitem__)
 def _get_item(cx: Context, mapping: Variable, key: Variable) -> Outcome:
-    constant = tables.key_of(cx, key)
+    constant = _key(cx, mapping, key)
     found = tables.entry(cx, _mapping(cx, mapping), constant)
     if not is_absent(found):
         return found
     if is_absent(fallback := classes.special(cx, mapping, "__missing__")):
-        raise cx.error(KeyError(constant))
+        raise Raised(cx.new_error(KeyError, [key]))
     return call_special(cx, fallback, mapping, key)
 
 
@@ -82,18 +90,19 @@ def _make_default(cx: Context, mapping: Variable, key: Variable) -> Outcome:
 
 @models(dict.get)
 def _get(cx: Context, mapping: Variable, key: Variable, default: Variable = NONE, /) -> Variable:
-    found = tables.entry(cx, _mapping(cx, mapping), tables.key_of(cx, key))
+    found = tables.entry(cx, _mapping(cx, mapping), _key(cx, mapping, key))
     return default if is_absent(found) else found
 
 
 @models(dict.__contains__)
 def _contains(cx: Context, mapping: Variable, key: Variable) -> Variable:
-    return Const(not is_absent(tables.entry(cx, _mapping(cx, mapping), tables.key_of(cx, key))))
+    return Const(not is_absent(tables.entry(cx, _mapping(cx, mapping), _key(cx, mapping, key))))
 
 
 @models(*methods(_BOTH, "__setitem__"))
 def _set_item(cx: Context, mapping: Variable, key: Variable, value: Variable) -> Variable:
-    tables.store(cx, _mapping(cx, mapping), tables.key_of(cx, key), value)
+    target = _mapping(cx, mapping)
+    tables.store(cx, target, keys.to_store(cx, key, lambda: tables.entries(cx, target)), value)
     return NONE
 
 
@@ -101,7 +110,7 @@ def _set_item(cx: Context, mapping: Variable, key: Variable, value: Variable) ->
 def _set_default(
     cx: Context, mapping: Variable, key: Variable, default: Variable = NONE
 ) -> Variable:
-    found = tables.entry(cx, _unmodified(cx, mapping), tables.key_of(cx, key))
+    found = tables.entry(cx, _unmodified(cx, mapping), _key(cx, mapping, key))
     if is_absent(found):
         _set_item(cx, mapping, key, default)
     return default if is_absent(found) else found
@@ -109,12 +118,12 @@ def _set_default(
 
 @models(*methods(_BOTH, "pop __delitem__"))
 def _pop(cx: Context, mapping: Variable, key: Variable, *default: Variable) -> Variable:
-    target, constant = _unmodified(cx, mapping), tables.key_of(cx, key)
+    target, constant = _unmodified(cx, mapping), _key(cx, mapping, key)
     if not is_absent(tables.entry(cx, target, constant)):
         return tables.remove(cx, target, constant)
     if default:
         return default[0]
-    raise cx.error(KeyError(constant))
+    raise Raised(cx.new_error(KeyError, [key]))
 
 
 @models_each(*methods(_BOTH, "popitem clear move_to_end"))
@@ -123,8 +132,8 @@ def _rearrange(
 ) -> Variable:
     target = _unmodified(cx, mapping)
     scratch = method.__objclass__(tables.entries(cx, target))
-    positional = [tables.key_of(cx, argument) for argument in args]
-    named = {name: tables.key_of(cx, argument) for name, argument in kwargs.items()}
+    positional = [_key(cx, mapping, argument) for argument in args]
+    named = {name: _key(cx, mapping, argument) for name, argument in kwargs.items()}
     try:
         result = method(scratch, *positional, **named)
     except (KeyError, TypeError) as error:
@@ -179,6 +188,11 @@ def _copy(cx: Context, mapping: Variable) -> Variable:
     return tables.new_dict(cx, tables.entries(cx, _mapping(cx, mapping)))
 
 
+@models(OrderedDict.copy)
+def _copy_ordered(cx: Context, mapping: Variable) -> Outcome:
+    return call(cx, Const(OrderedDict), [_unmodified(cx, mapping)])
+
+
 @models(dict.__or__)
 def _union(cx: Context, mapping: Variable, other: Variable) -> Variable:
     if not issubclass(cx.class_of(other), dict):
@@ -188,9 +202,9 @@ def _union(cx: Context, mapping: Variable, other: Variable) -> Variable:
 
 
 @models(dict.fromkeys)
-def _from_keys(cx: Context, keys: Variable, *value: Variable) -> Outcome:
-    iteration.require_iterable(cx, keys)
-    return inline_ours(cx, polyfills.from_keys, keys, *value)
+def _from_keys(cx: Context, iterable: Variable, *value: Variable) -> Outcome:
+    iteration.require_iterable(cx, iterable)
+    return inline_ours(cx, polyfills.from_keys, iterable, *value)
 
 
 @models_each(dict.__eq__, dict.__ne__)

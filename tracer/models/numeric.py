@@ -14,7 +14,7 @@ from framefuse.graph import sizes
 from framefuse.graph.builder import NoRule, WouldRaise
 from framefuse.graph.ir import Value, leaves, map_leaves
 from framefuse.graph.printer import callable_name
-from framefuse.graph.types import BOOL, INERT, INT, ArrayType, ObjectType, ScalarType
+from framefuse.graph.types import BOOL, FLOAT, INERT, INT, STRING, ArrayType, ObjectType, ScalarType
 from framefuse.runtime.guards import FloatErrorsRaise, float_errors_raise
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY, PYTHON
@@ -42,6 +42,7 @@ _COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
 }
 _INDIFFERENT_TO_INT_CLASS = (operator.getitem, operator.setitem, *_COMPARISONS)
 _STACKERS = (np.array, np.asarray, np.stack)
+_ON_SEQUENCES = ("dist", "sumprod")
 _ON_INTEGERS = (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
 
 
@@ -68,6 +69,15 @@ def is_array(variable: Variable) -> bool:
 
 def is_opaque(variable: Variable) -> bool:
     return isinstance(variable, Data) and isinstance(variable.value.type, ObjectType)
+
+
+def are_strings(*variables: Variable) -> bool:
+    return all(
+        each.value.type == STRING
+        if isinstance(each, Data)
+        else type(getattr(each, "value", None)) is str
+        for each in variables
+    )
 
 
 def as_data(items: list[Any]) -> list[Any]:
@@ -126,6 +136,8 @@ def call_math(cx: Context, target: Any, args: Sequence[Variable], kwargs: Any) -
     """A function of `math` or `cmath`, which reads a NumPy scalar as a Python number."""
     if all(map(cx.is_static, (*args, *kwargs.values()))):
         return cx.fold(target, *args, **kwargs)
+    if target.__name__ in _ON_SEQUENCES:
+        return library_call(cx, target, args, kwargs, FLOAT if target is math.dist else INERT)
     converted = [to_python(cx, arg, integral=target in _ON_INTEGERS) for arg in args]
     if all(map(cx.is_static, (*converted, *kwargs.values()))):
         return cx.fold(target, *converted, **kwargs)

@@ -5,26 +5,24 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from framefuse.graph.types import BOOL, ScalarType
-from framefuse.runtime.guards import DistinctObjects
-from framefuse.runtime.sources import Fixed, Source
-from framefuse.tracer import constants
+from framefuse.graph.types import BOOL, STRING
+from framefuse.tracer.constants import is_annotation
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import classes, numeric, polyfills
-from framefuse.tracer.models.calls import call_special, is_method, pure
+from framefuse.tracer.models.calls import call, call_special, is_method, pure
 from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.identity import identical
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     FALSE,
     TRUE,
-    Compound,
+    Address,
     Const,
     Data,
     Object,
     Range,
     Tuple,
-    Unread,
     Variable,
     View,
     is_absent,
@@ -40,6 +38,11 @@ _BINARY: dict[Any, tuple[str | None, str, str]] = {
     **{getattr(operator, n): (None, f"__{n}__", f"__{m}__") for n, m in _MIRRORED.items()},
     divmod: (None, "__divmod__", "__rdivmod__"),
 }
+_ON_STRINGS = {
+    **dict.fromkeys((operator.add, operator.iadd), STRING),
+    **{getattr(operator, name): BOOL for name in _MIRRORED},
+}
+_BY_IDENTITY = {operator.eq: operator.is_, operator.ne: operator.is_not}
 _UNARY: dict[Any, str] = {
     operator.neg: "__neg__",
     operator.pos: "__pos__",
@@ -65,6 +68,12 @@ def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
     a, b = cx.resolve(a), cx.resolve(b)
     if isinstance(a, Const) and isinstance(a.value, str | bytes) and function is operator.mod:
         return pure(cx, function, a, b)
+    if isinstance(a, Address) and isinstance(b, Address) and function in _BY_IDENTITY:
+        return call(cx, Const(_BY_IDENTITY[function]), (*a.parts, *b.parts))
+    if isinstance(a, Address) or isinstance(b, Address):
+        return cx.fold(function, a, b)
+    if Data in (type(a), type(b)) and function in _ON_STRINGS and numeric.are_strings(a, b):
+        return numeric.library_call(cx, function, (a, b), {}, _ON_STRINGS[function])
     if numeric.is_numeric(a) or numeric.is_numeric(b):
         arrayed, other = (a, b) if numeric.is_numeric(a) else (b, a)
         if numeric.is_python_number(arrayed) and not numeric.is_numeric(other):
@@ -104,9 +113,8 @@ def _by_special_methods(cx: Context, function: Any, a: Variable, b: Variable) ->
         if not is_method(cx, method):
             raise GraphBreak(f"{cx.class_of(owner).__name__}.{name} is not a function")
         candidates.append(Tuple((method, owner, other)))
-    if function in (operator.eq, operator.ne):
-        by_identity = operator.is_ if function is operator.eq else operator.is_not
-        candidates.append(Tuple((Const(by_identity), a, b)))
+    if function in _BY_IDENTITY:
+        candidates.append(Tuple((Const(_BY_IDENTITY[function]), a, b)))
     if not candidates:
         raise LeaveToRaise
     names = (left.__name__, right.__name__)
@@ -172,6 +180,8 @@ def subscript(
         return numeric.apply(cx, function, owner, key, *value)
     if isinstance(owner, Const) and type(owner.value).__module__.startswith("numpy.lib"):
         return numeric.apply(cx, function, owner, key)  # mgrid and its kin
+    if isinstance(owner, Const) and (isinstance(owner.value, type) or is_annotation(owner.value)):
+        return cx.fold(function, owner, key, *value)
     if isinstance(owner, Const | Range):
         return pure(cx, function, owner, key, *value)
     if function is operator.contains:
@@ -223,55 +233,3 @@ def _not(cx: Context, operand: Variable) -> Outcome:
 @models(operator.is_not)
 def _is_not(cx: Context, a: Variable, b: Variable) -> Outcome:
     return _not(cx, identical(cx, a, b))
-
-
-@models(operator.is_)
-def identical(cx: Context, a: Variable, b: Variable) -> Variable:
-    if isinstance(a, Const):
-        a, b = b, a
-    if isinstance(a, Unread) and isinstance(b, Const) and _is_singleton(b):
-        return Const(cx.excluding(a, b) is None)
-    a, b = cx.resolve(a), cx.resolve(b)
-    if a is b or (isinstance(a, Data) and isinstance(b, Data) and a.value is b.value):
-        return TRUE
-    if not _is_unknown(a) and not _is_unknown(b):
-        if cx.class_of(a) is not cx.class_of(b):
-            return FALSE
-        if isinstance(a, Const) and isinstance(b, Const):
-            if _is_singleton(a) or not constants.is_plain_data(a.value) or a.value != b.value:
-                return Const(a.value is b.value)
-        if cx.class_of(a) is bool:
-            return numeric.apply(cx, operator.eq, a, b)
-        first, second = _source(cx, a), _source(cx, b)
-        if isinstance(a, Object) or isinstance(b, Object):
-            if first is not None and second is not None:
-                cx.inputs.guard(DistinctObjects((first, second)))
-            return FALSE
-        if numeric.is_array(a) and numeric.is_array(b) and first and second:
-            cx.inputs.guard(DistinctObjects((first, second)))
-            return FALSE
-    if _has_identity(a) and _has_identity(b):
-        return cx.effect(operator.is_, a, b, returns=BOOL, can_fail=False)
-    raise GraphBreak("`is` compares values whose identity is not kept", "compare them with ==")
-
-
-def _is_singleton(constant: Const) -> bool:
-    return any(constant.value is singleton for singleton in constants.SINGLETONS)
-
-
-def _is_unknown(variable: Variable) -> bool:
-    return numeric.is_opaque(variable) and variable.value.type.cls is None  # type: ignore[attr-defined]
-
-
-def _has_identity(variable: Variable) -> bool:
-    if isinstance(variable, Data):
-        return not isinstance(variable.value.type, ScalarType)
-    if isinstance(variable, Compound):
-        return variable.source is not None
-    return isinstance(variable, Object) or _is_singleton(variable)  # type: ignore[arg-type]
-
-
-def _source(cx: Context, variable: Variable) -> Source | None:
-    if isinstance(variable, Data):
-        return cx.inputs.inputs.get(variable.value)
-    return Fixed(variable.value) if isinstance(variable, Const) else variable.source  # type: ignore[attr-defined]

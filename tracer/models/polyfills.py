@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from framefuse.tracer.code.intrinsics import NOTHING, unpack
+from framefuse.tracer.code.intrinsics import NOTHING, merge_keywords, unpack
 
 COMPENSATES = sum([1e100, 1.0, -1e100]) == 1.0
 
@@ -195,6 +195,10 @@ def update(setter: Any, mapping: Any, other: Any = (), /, **named: Any) -> None:
         setter(mapping, key, value)
 
 
+def merge_mapping(keywords: dict[str, Any], mapping: Any) -> None:
+    merge_keywords(keywords, dict(mapping))
+
+
 def update_in_place(mapping: Any, other: Any) -> Any:
     mapping.update(other)
     return mapping
@@ -209,19 +213,6 @@ def make_default(mapping: Any, key: Any) -> Any:
         raise KeyError(key)
     value = mapping[key] = mapping.default_factory()
     return value
-
-
-def sort_in_place(items: list[Any], *, key: Any = None, reverse: bool = False) -> None:
-    items[:] = sort(items, key=key, reverse=reverse)
-
-
-def sort(iterable: Iterable[Any], /, *, key: Any = None, reverse: bool = False) -> list[Any]:
-    items = list(iterable)
-    return arranged(items, items if key is None else [key(item) for item in items], reverse)
-
-
-def arranged(items: list[Any], keys: list[Any], reverse: bool) -> list[Any]:
-    return [items[k] for k in sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)]
 
 
 # Reductions
@@ -316,6 +307,10 @@ def close(generator: Any) -> None:
     except (GeneratorExit, StopIteration):
         return
     raise RuntimeError("generator ignored GeneratorExit")
+
+
+def enumerate_iterator(iterable: Any, start: int) -> Any:
+    return enumerate(iter(iterable), start)
 
 
 def by_index(sequence: Any) -> Iterator[Any]:

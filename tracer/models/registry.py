@@ -13,11 +13,22 @@ Model = Callable[..., Outcome]
 AnyModel = TypeVar("AnyModel", bound=Model)
 
 MODELS: dict[Any, Model] = {}
+MODELS_BY_CODE: dict[int, Model] = {}  # by the id of a code object that is never freed
 
 
 def models(*targets: Any) -> Callable[[AnyModel], AnyModel]:
     def register(model: AnyModel) -> AnyModel:
         MODELS.update(dict.fromkeys(targets, model))
+        return model
+
+    return register
+
+
+def models_code(example: Any) -> Callable[[AnyModel], AnyModel]:
+    """For all closures with this one's code. The model takes the closure after the context."""
+
+    def register(model: AnyModel) -> AnyModel:
+        MODELS_BY_CODE[id(example.__code__)] = model
         return model
 
     return register

@@ -1,16 +1,18 @@
-"""Sets of constants. A set's order depends on how it was built, so its history is what is kept."""
+"""Sets. A set's order depends on how it was built, so its history is what is kept."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from framefuse.graph.ir import leaves
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import items, iteration, tables
+from framefuse.tracer.models import items, iteration, keys
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
 from framefuse.tracer.models.sequences import collect_first
 from framefuse.tracer.signals import GraphBreak
-from framefuse.tracer.variables import NONE, Const, Field, Members, Object, Tuple, Variable
+from framefuse.tracer.variables import NONE, Address, Const, Field, Members, Object, Tuple, Variable
 
 _ON_ONE = "add discard remove __contains__"
 _CHANGING = "add discard remove clear update difference_update intersection_update"
@@ -23,23 +25,37 @@ _READING = (
 
 
 def _new_set(cx: Context, history: tuple[Any, ...]) -> Object:
-    return cx.new(set, {Field.ITEMS: Members((), history)})
+    return cx.new(set, {Field.ITEMS: _members(history)})
+
+
+def _members(history: tuple[Any, ...]) -> Members:
+    variables = (leaf for leaf in leaves(history) if isinstance(leaf, Variable))
+    return Members(tuple(dict.fromkeys(variables)), history)
+
+
+def _keys(cx: Context, variables: Sequence[Variable]) -> tuple[Any, ...]:
+    if any(isinstance(cx.resolve(variable), Address) for variable in variables):
+        raise GraphBreak("several id()s are put in a set at once")
+    return tuple(keys.to_store(cx, variable, tuple) for variable in variables)
 
 
 @models(intrinsics.build_set)
 def _build(cx: Context, *members: Variable) -> Variable:
-    return _new_set(cx, ((set.update, (tuple(tables.key_of(cx, m) for m in members),)),))
+    return _new_set(cx, ((set.update, (_keys(cx, members),)),))
 
 
 def _collection(cx: Context, variable: Variable) -> Any:
     """A constant that a set method treats as it would the variable, or None for an iterator."""
     variable = cx.resolve(variable)
     if isinstance(variable, Object) and variable.cls is set:
-        return frozenset(items.members(cx, variable))
+        members = items.members(cx, variable)
+        if any(isinstance(key, Variable) for key in members):
+            raise GraphBreak("a set of objects made in the compiled code is combined with another")
+        return frozenset(members)
     if isinstance(variable, Const):
         return variable.value
     found = iteration.all_items(cx, variable)
-    return None if found is None else tuple(tables.key_of(cx, item) for item in found)
+    return None if found is None else _keys(cx, found)
 
 
 @models_each(set, frozenset)
@@ -47,8 +63,9 @@ def _convert(cx: Context, cls: type, iterable: Variable = Tuple(())) -> Outcome:
     members = _collection(cx, iterable)
     if members is None:
         return collect_first(cx, cls, [iterable], 0)
-    frozen = cx.fold(lambda: frozenset(members))
-    return frozen if cls is frozenset else _new_set(cx, ((set.update, (members,)),))
+    if cls is frozenset or not isinstance(members, Iterable):
+        return cx.fold(lambda: frozenset(members))
+    return _new_set(cx, ((set.update, (members,)),))
 
 
 @models_each(*methods(set, f"{_CHANGING} {_IN_PLACE} {_READING}"))
@@ -57,7 +74,8 @@ def _method(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
     if not isinstance(target, Object) or target.cls is not set:
         raise GraphBreak(f"set.{name} is called on a {cx.class_of(target).__name__}")
     if name in _ON_ONE.split():
-        arguments = tuple(tables.key_of(cx, argument) for argument in args)
+        key_of = keys.to_find if name == "__contains__" else keys.to_store
+        arguments = tuple(key_of(cx, key, lambda: items.members(cx, target)) for key in args)
     elif name.startswith("__") and args and not issubclass(cx.class_of(args[0]), set | frozenset):
         return Const(NotImplemented)
     else:
@@ -70,9 +88,11 @@ def _method(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
         raise cx.error(error) from None
     history = (*items.history(cx, target), (method, arguments))
     if name in _READING.split():
+        if type(result) is set and _members(history).parts:
+            return _new_set(cx, ((set.update, (tuple(result),)),))  # addresses fix its order
         return _new_set(cx, ((_become, (history,)),)) if type(result) is set else cx.wrap(result)
-    cx.write(target, method, *map(Const, arguments))
-    cx.path.set_field(target, Field.ITEMS, Members((), history))
+    cx.write(target, method, *map(cx.wrap, arguments))
+    cx.path.set_field(target, Field.ITEMS, _members(history))
     return target if name in _IN_PLACE.split() else NONE
 
 

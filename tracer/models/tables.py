@@ -25,13 +25,6 @@ def new_dict(cx: Context, entries: Mapping[Any, Variable]) -> Object:
     return cx.new(dict, {Field.ITEMS: table_of(entries)})
 
 
-def key_of(cx: Context, variable: Variable) -> Any:
-    key = cx.constant(variable)
-    if not constants.is_key(key):
-        raise GraphBreak(f"a {type(key).__name__} is used as a key")
-    return key
-
-
 def written(cx: Context, mapping: Object) -> tuple[dict[Any, Variable], bool]:
     """The entries in the heap, and whether they are all that the dict has."""
     table: Any = cx.path.field(mapping, Field.ITEMS) or UNTOUCHED
@@ -53,7 +46,9 @@ def entry(cx: Context, mapping: Object, key: Any, source: Source | None = None) 
     keys, complete = table.form
     if key in keys:
         return table.parts[keys.index(key)]
-    return ABSENT if complete else cx.inputs.lookup(source or source_of(mapping, key))
+    if complete or isinstance(key, Variable):
+        return ABSENT
+    return cx.inputs.lookup(source or source_of(mapping, key))
 
 
 def entries(cx: Context, mapping: Object) -> dict[Any, Variable]:

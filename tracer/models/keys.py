@@ -1,0 +1,70 @@
+"""The keys of dicts and the members of sets.
+
+A key is a constant. An object made in the traced call, and an `id`, are their own variables.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from framefuse.tracer import constants
+from framefuse.tracer.context import Context
+from framefuse.tracer.models import classes, numeric
+from framefuse.tracer.models.identity import identical
+from framefuse.tracer.signals import GraphBreak
+from framefuse.tracer.variables import Address, Const, Data, Object, Variable, is_const
+
+_MOST_COMPARED = 16  # a number from the data is looked for among this many keys, a branch for each
+_LOWEST_ADDRESS = 2**16
+
+Known = Callable[[], Collection[Any]]  # the keys so far; asking may cost a guard on all of them
+
+
+def to_store(cx: Context, variable: Variable, known: Known) -> Any:
+    variable = cx.resolve(variable)
+    if isinstance(variable, Address):
+        for other in known():
+            if isinstance(other, Address) and cx.decide(
+                identical(cx, *other.parts, *variable.parts)
+            ):
+                return other
+        return cx.constant(variable) if int in map(type, known()) else variable
+    if isinstance(variable, Object) and variable.source is None:
+        for name in ("__eq__", "__hash__"):
+            if not is_const(classes.special(cx, variable, name), getattr(object, name)):
+                raise GraphBreak(
+                    f"a {variable.cls.__name__}, with its own {name}, is used as a key"
+                )
+        return variable
+    key = cx.constant(variable)
+    if not constants.is_key(key):
+        raise GraphBreak(f"a {type(key).__name__} is used as a key")
+    if cx.has_addresses and type(key) is int and key > _LOWEST_ADDRESS:
+        if any(isinstance(other, Address) for other in known()):
+            raise GraphBreak("a number is looked for among id()s")
+    return key
+
+
+def to_find(cx: Context, variable: Variable, known: Known) -> Any:
+    """As `to_store`, or for a number from the data, the key that it equals on this path.
+
+    If it equals none, the result is the variable itself, which no container has.
+    """
+    variable = cx.resolve(variable)
+    is_real_number = issubclass(cx.class_of(variable), int | float | np.integer | np.floating)
+    if not isinstance(variable, Data) or not is_real_number or cx.can_specialise(variable.value):
+        return to_store(cx, variable, known)
+    candidates = [key for key in known() if type(key) is not str]
+    if len(candidates) > _MOST_COMPARED or not {*map(type, candidates)} <= {bool, int, float}:
+        why = "a large dict or set is searched for a value from the data"
+        raise GraphBreak(why, "use an array", needs_constant=True)
+    is_integer = issubclass(cx.class_of(variable), np.integer)
+    number = numeric.to_python(cx, variable, integral=is_integer)
+    for key in candidates:
+        if cx.decide(numeric.apply(cx, operator.eq, number, Const(key)), may_guard=False):
+            return key
+    return variable

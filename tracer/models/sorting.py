@@ -1,0 +1,140 @@
+"""Sorting a list of known length. Python's own sort decides the order, whatever the keys."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from framefuse.graph.types import INT, ScalarType
+from framefuse.tracer.context import Context
+from framefuse.tracer.models import items, iteration, numeric, open_lists
+from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.registry import Outcome, models, models_each
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise
+from framefuse.tracer.variables import NONE, Const, Tuple, Variable
+
+_MOST_COMPARED = 16  # objects whose own comparisons are traced
+
+
+@models(list.sort)
+def _sort_in_place(cx: Context, target: Variable, **options: Variable) -> Outcome:
+    items.sequence_items(cx, target)
+    return inline_ours(cx, sort_in_place, target, **options)
+
+
+@models(sorted)
+def _sorted(cx: Context, iterable: Variable, **options: Variable) -> Outcome:
+    if open_lists.is_open(cx, cx.resolve(iterable)) or numeric.is_opaque(cx.resolve(iterable)):
+        return numeric.library_call(cx, sorted, [iterable], options)
+    iteration.require_iterable(cx, iterable)
+    return inline_ours(cx, sort, iterable, **options)
+
+
+@models_each(heapq.nsmallest, heapq.nlargest)
+def _extremes(cx: Context, which: Any, n: Variable, iterable: Variable, key: Any = NONE) -> Outcome:
+    return inline_ours(cx, first_sorted, n, iterable, key, which is heapq.nlargest)
+
+
+@models(functools.cmp_to_key)
+def _key_from_comparison(cx: Context, mycmp: Variable) -> Outcome:
+    return inline_ours(cx, comparison_key, mycmp)
+
+
+# Inlined, as those of `polyfills` are.
+
+
+def sort_in_place(listed: list[Any], *, key: Any = None, reverse: bool = False) -> None:
+    listed[:] = sort(listed, key=key, reverse=reverse)
+
+
+def sort(iterable: Iterable[Any], /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    listed = list(iterable)
+    return arranged(listed, listed if key is None else [key(item) for item in listed], reverse)
+
+
+def first_sorted(count: int, iterable: Iterable[Any], key: Any, reverse: bool) -> list[Any]:
+    return sorted(iterable, key=key, reverse=reverse)[: max(count, 0)]
+
+
+def comparison_key(compare: Any) -> Any:
+    return functools.partial(ByComparison, compare)
+
+
+class ByComparison:
+    def __init__(self, compare: Any, obj: Any) -> None:
+        self.compare, self.obj = compare, obj
+
+    def __lt__(self, other: ByComparison) -> Any:
+        return self.compare(self.obj, other.obj) < 0
+
+    def __gt__(self, other: ByComparison) -> Any:
+        return self.compare(self.obj, other.obj) > 0
+
+
+def arranged(listed: list[Any], keys: list[Any], reverse: bool) -> list[Any]:
+    return picked(listed, order_of(keys, reverse))
+
+
+def order_of(keys: Sequence[Any], reverse: bool) -> list[int]:
+    return sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
+
+
+def picked(listed: list[Any], order: Sequence[int]) -> list[Any]:
+    return [listed[position] for position in order]
+
+
+def arranged_by_asking(listed: list[Any], keys: list[Any], reverse: bool) -> list[Any]:
+    answers: tuple[bool, ...] = ()
+    for _ in (None,) * len(keys) ** 2:
+        is_done, found = rehearse(len(keys), reverse, answers)
+        if is_done:
+            break
+        answers += (True,) if keys[found[0]] < keys[found[1]] else (False,)
+    return picked(listed, found)
+
+
+def rehearse(count: int, reverse: bool, answers: tuple[bool, ...]) -> tuple[bool, Any]:
+    """The order, if a sort needs no more answers; or else the next pair that it compares."""
+    known = iter(answers)
+
+    def compare(left: int, right: int) -> int:
+        if (is_less := next(known, None)) is None:
+            raise LookupError(left, right)
+        return -is_less
+
+    try:
+        return True, tuple(sorted(range(count), key=functools.cmp_to_key(compare), reverse=reverse))
+    except LookupError as question:
+        return False, question.args
+
+
+@models(rehearse)
+def _rehearse(cx: Context, *args: Variable) -> Variable:
+    return cx.fold(rehearse, *args)
+
+
+@models(arranged)
+def _arranged(cx: Context, listed: Variable, keys: Variable, reverse: Variable) -> Outcome:
+    found, ranks = items.sequence_items(cx, listed), Tuple(items.sequence_items(cx, keys))
+    backwards = cx.constant(reverse)
+    if len(found) < 2:
+        return items.new_list(cx, found)
+    if cx.is_static(ranks):
+        try:
+            order = order_of(cx.constant(ranks), backwards)
+        except TypeError:
+            raise LeaveToRaise from None
+        return items.new_list(cx, picked(list(found), order))
+    kind = open_lists.common_type(cx, [Tuple(found)])
+    if cx.resolve(keys) is cx.resolve(listed) and isinstance(kind, ScalarType):
+        numbers, options = numeric.operand(cx, ranks), {"reverse": backwards}
+        return cx.wrap(cx.builder.library_call(sorted, [numbers], options, [kind] * len(found)))
+    if all(items.is_inert(cx.resolve(rank)) for rank in ranks.parts):
+        returns = [INT] * len(found)
+        positions = numeric.library_call(cx, order_of, [ranks, Const(backwards)], {}, returns)
+        return inline_ours(cx, picked, listed, positions)
+    if len(found) > _MOST_COMPARED:
+        raise GraphBreak(f"over {_MOST_COMPARED} objects are sorted by their own comparisons")
+    return inline_ours(cx, arranged_by_asking, listed, keys, backwards)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,11 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., tuple[Any, ...]]:
     """The backend. With `options={"cuda_graphs": False}` each launch goes out by itself."""
-    library = "cupy" if graph.device == "cuda" else "numpy"
+    if graph.holds_tensors:
+        from framefuse.backends import torch
+
+        return torch.compile_graph(graph, mode=mode, options=options)
+    library = _library(graph)
     device = choose_device(library)
     planned = plan(graph, target(library))
     fuse_attention(planned)
@@ -45,6 +50,14 @@ def compile_graph(
     host = HostWriter(graph, planned, runner, programs)
     log("output_code", "%s", host.source)
     return host.function()
+
+
+def _library(graph: Graph) -> str:
+    """Whose arrays the kernels work on: those that are on a GPU already, or else NumPy's."""
+    made = (value for node in graph.nodes for value in node.results)
+    kinds = (value.type for value in itertools.chain(graph.inputs, made))
+    on_gpu = (kind for kind in kinds if isinstance(kind, ArrayType) and kind.device == "cuda")
+    return next((kind.library for kind in on_gpu), "numpy")
 
 
 def _alignment(planned: Graph, example_inputs: Sequence[Any]) -> Callable[[Parameter], bool]:
@@ -68,4 +81,6 @@ def _alignment(planned: Graph, example_inputs: Sequence[Any]) -> Callable[[Param
 
 
 def _address(array: Any) -> int:
+    if hasattr(array, "data_ptr"):
+        return array.data_ptr()
     return array.ctypes.data if hasattr(array, "ctypes") else array.data.ptr

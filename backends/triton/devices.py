@@ -72,7 +72,7 @@ class Gpu:
         if library == "numpy":
             self.gpu = driver.current_device()
         else:
-            self._arrays = importlib.import_module("framefuse.runtime.cuda.cupy_arrays")
+            self._arrays = importlib.import_module(f"framefuse.runtime.cuda.{library}_arrays")
             self.gpu = driver.device(self._arrays.current_device_index())
         self.name, self.tuning = self.gpu.name, Tuning(self.gpu.multiprocessors)
 

@@ -119,6 +119,7 @@ _NUMPY: Mapping[str, Row] = {
 _DEPARTURES: Mapping[str, Mapping[str, Row]] = {
     "cupy": {
         "floor_divide": {"f": "tl.floor(divide({0}, {1}))"},
+        "fmod": {"iu": "remainder_through_float64({0}, {1})"},
         "remainder": {"f": "tl.fma(tl.floor(divide({0}, {1})) * -1.0, {1}, {0})"},
         "clip": {"f": "tl.where(({1} > {2}) | ({0} > {2}), {2}, tl.where({0} < {1}, {1}, {0}))"},
     },
@@ -146,7 +147,18 @@ def supports(op: Op, dtypes: Sequence[DType]) -> bool:
         return False
     if op.name == "nextafter" and _HALF in dtypes:
         return False
-    return op is ops.CAST or _lookup(_NUMPY, op, dtypes[-1]) is not None
+    return op.name in ("cast", "bitcast") or _lookup(_NUMPY, op, dtypes[-1]) is not None
+
+
+def cost(op: Op, dtypes: Sequence[DType]) -> int:
+    """Roughly how much code the op takes, in additions."""
+    text = _lookup(_NUMPY, op, dtypes[-1]) or ""
+    is_wide = dtypes[-1].itemsize == 8
+    if any(name in text for name in ("libdevice", "logaddexp", "float_remainder", "float_floor")):
+        return 24 if is_wide else 8
+    if any(name in text for name in ("divide", "remainder", "sqrt")):
+        return 8 if is_wide else 3
+    return 1
 
 
 def expression(
@@ -155,6 +167,8 @@ def expression(
     """The op on names or calls. As in both libraries, float16 is computed in float32."""
     if op is ops.CAST:
         return cast(operands[0], dtypes[0], result, library)
+    if op.name == "bitcast":
+        return f"{operands[0]}.to({type_name(result)}, bitcast=True)"
     if op.name in _COMPARISONS and dtypes[0].kind != dtypes[1].kind:
         return _compare_mixed_signs(_COMPARISONS[op.name], operands, dtypes)
     template = _lookup(_DEPARTURES.get(library, {}), op, dtypes[-1]) or _lookup(

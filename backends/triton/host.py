@@ -15,6 +15,7 @@ import numpy as np
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.triton import host_calls
+from framefuse.backends.triton.complexes import Origin
 from framefuse.backends.triton.devices import Runner
 from framefuse.backends.triton.programs import Program
 from framefuse.backends.triton.scalars import dtype_of, scalar_function
@@ -23,7 +24,7 @@ from framefuse.graph import ops, replay, sizes
 from framefuse.graph.ir import Graph, Label, Node, Value
 from framefuse.graph.liveness import Liveness, uses
 from framefuse.graph.sizes import AXES, Condition, Size, Symbol
-from framefuse.graph.types import ArrayType, ScalarType
+from framefuse.graph.types import ArrayType, ObjectType, ScalarType
 
 
 def kernel_of(node: Node) -> ir.Kernel | None:
@@ -104,7 +105,8 @@ class HostWriter(replay.Writer):
         kind = item.type
         strides = self._sizes(stride * kind.dtype.itemsize for stride in kind.strides)
         layout = f"{self._constant(kind.dtype)}, {self._sizes(kind.shape)}, {strides}"
-        return f"box({self.expression(item)}, {layout}, {kind.writeable})"
+        name = self.expression(item)  # None, if it comes from a branch that gave it no value
+        return f"{name} and box({name}, {layout}, {kind.writeable})"
 
     def _bind(self, value: Value) -> list[tuple[str, int]]:
         """Name the symbols that a value brings. Those of an array are then to be assigned."""
@@ -125,6 +127,7 @@ class HostWriter(replay.Writer):
         for variable, place in self._bind(value):
             axis = place - value.type.ndim
             stride = f"{name}.strides[{axis}] // {value.type.dtype.itemsize}"
+            stride = f"{name}.stride({axis})" if value.type.library == "torch" else stride
             self.line(f"{variable} = {f'{name}.shape[{place}]' if axis < 0 else stride}")
         if self._on_device(value):
             self.line(f"{name} = queue.adopt({name})")
@@ -242,7 +245,8 @@ class HostWriter(replay.Writer):
         for position, array in enumerate(schedule.results):
             self.line(f"{self.expression(array)} = words.view({host_calls.WORD * position})")
         for launch, code in zip(program.launches, program.loaded):
-            arguments = [self._size(launch.programs), *map(self._argument, launch.parameters)]
+            arguments = [self._size(launch.programs)]
+            arguments += [self._argument(each, schedule.origins) for each in launch.parameters]
             self.line(f"queue.launch({self._constant(code)}, {', '.join(arguments)})")
         if schedule.results:
             classes = self._constant(tuple(result.type.cls for result in node.results))
@@ -251,14 +255,16 @@ class HostWriter(replay.Writer):
         for result in node.results:
             self._bind(result)
 
-    def _argument(self, parameter: Parameter) -> str:
-        return (
-            self._size(parameter) if isinstance(parameter, Symbol) else self.expression(parameter)
-        )
+    def _argument(self, parameter: Parameter, origins: Mapping[Value, Origin]) -> str:
+        if isinstance(parameter, Symbol):
+            return self._size(parameter)
+        value, attribute = origins.get(parameter, Origin(parameter))
+        return self.expression(value) + (f".{attribute}" if attribute else "")
 
     def _library_call(self, node: Node) -> None:
         self.line(f"operands = ({''.join(f'{self._boxed(v)}, ' for v in node.operands())})")
-        self.line("queue.flush()")
+        if self._may_read_arrays(node):
+            self.line("queue.flush()")
         names = [*map(self.expression, node.results)]
         call = f"{self._constant(replay.call_function(node))}(*operands)"
         call = f"{', '.join(names)} = {call}" if names else call
@@ -277,6 +283,14 @@ class HostWriter(replay.Writer):
         self.line("operands = None")
         for result in node.results:
             self._receive(result)
+
+    def _may_read_arrays(self, node: Node) -> bool:
+        """An effect that cannot fail only keeps or compares references, as `self.x = x` does."""
+        assert node.call is not None
+        if node.call.effect:
+            return node.call.can_fail
+        operands = (value for value in node.operands() if not isinstance(value.type, ScalarType))
+        return any(self._on_device(v) or isinstance(v.type, ObjectType) for v in operands)
 
     def _verify(self, result: Value, otherwise: str) -> None:
         name, kind = self.expression(result), result.type

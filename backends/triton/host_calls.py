@@ -13,7 +13,7 @@ from framefuse.runtime.logs import log
 
 __all__ = ["agrees", "layout", "leave", "read", "wrap"]
 
-WORD = 8  # bytes for each scalar that a kernel returns
+WORD = 16  # bytes for each scalar that a kernel returns
 
 
 def leave(queue: Any, resume: Callable[..., Any], *values: Any) -> Any:

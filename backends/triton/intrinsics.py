@@ -88,6 +88,15 @@ def truncated_remainder(a, b):
 
 
 @jit
+def remainder_through_float64(a, b):
+    if a.dtype.primitive_bitwidth < 64:  # which is exact
+        return truncated_remainder(a, b)
+    else:
+        rest = libdevice.fmod(a.to(tl.float64), b.to(tl.float64))
+        return tl.where(b == 0, like(a, 0), rest.to(a.dtype))
+
+
+@jit
 def floor_divide(a, b):
     rest = truncated_remainder(a, b)
     return truncated_divide(a, b) - ((rest != 0) & ((rest < 0) != (b < 0))).to(a.dtype)

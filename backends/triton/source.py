@@ -12,19 +12,19 @@ from typing import Any
 
 import attrs
 
-ENTRY = "kernel"
-
 
 @attrs.frozen
 class KernelSource:
     """All that the compiler needs.
 
     text: functions that use `jit`, `tl`, `libdevice`, `cuda`, `fold`, `scan` and `OVERLAPS`.
+    entry: the name of the function that is launched, which profilers show.
     signature: the Triton type of each parameter, such as "*fp32" or "i64".
     aligned: for each parameter, whether it is a multiple of 16 (of 16 bytes, for a pointer).
     """
 
     text: str
+    entry: str
     signature: tuple[str, ...]
     aligned: tuple[bool, ...]
     warps: int
@@ -32,15 +32,19 @@ class KernelSource:
     flush_denormals: bool = False
 
     def __str__(self) -> str:
-        return f"# kernel({', '.join(self.signature)}), {self.warps} warps\n{self.text}"
+        return f"# {self.entry}({', '.join(self.signature)}), {self.warps} warps\n{self.text}"
 
     def define(self, names: Mapping[str, Any]) -> Any:
         """The entry point. Triton reads a function's source again, so `linecache` must have it."""
-        filename = f"<framefuse kernel {hashlib.sha256(self.text.encode()).hexdigest()[:16]}>"
+        filename = f"<framefuse kernel {digest(self.text)}>"
         linecache.cache[filename] = (len(self.text), None, self.text.splitlines(True), filename)
         namespace = {**names, "__name__": "framefuse_kernel"}
         exec(compile(self.text, filename, "exec", dont_inherit=True), namespace)
-        return namespace[ENTRY]
+        return namespace[self.entry]
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def function_text(name: str, parameters: Iterable[str], lines: Iterable[str]) -> str:

@@ -14,6 +14,7 @@ import attrs
 import numpy as np
 
 from framefuse.backends.plan import kernel as ir
+from framefuse.backends.triton.complexes import Origin, split_complex
 from framefuse.backends.triton.products import tile_product
 from framefuse.backends.triton.tiling import Tiling, Tuning, choose_tiling, loops_of, scans_of
 from framefuse.backends.triton.unrolling import unroll_short_axis
@@ -48,24 +49,29 @@ class Stage:
 
 @attrs.frozen(eq=False)
 class Schedule:
-    """The stages, the dense arrays that pass between them, and a 0-d array for each result."""
+    """The stages, the dense arrays that pass between them, and a 0-d array for each result.
+
+    origins: for the real parameters that stand for complex ones.
+    """
 
     stages: tuple[Stage, ...]
     temporaries: tuple[Value, ...]
     results: tuple[Value, ...]
+    origins: Mapping[Value, Origin] = attrs.Factory(dict)
 
 
 def schedule(kernel: ir.Kernel, tuning: Tuning) -> Schedule:
     results = tuple(_array(term.dtype, ()) for term in kernel.results)
     stores = (ir.Store(array, (), term) for array, term in zip(results, kernel.results))
-    kernel = unroll_short_axis(attrs.evolve(kernel, body=(*kernel.body, *stores), results=()))
+    kernel, origins = split_complex(attrs.evolve(kernel, body=(*kernel.body, *stores), results=()))
+    kernel = unroll_short_axis(kernel)
     tiling = _tile(kernel, tuning)
     parts = {loop: _parts(loop, tiling, tuning) for loop in loops_of(kernel)}
     if all(count == 1 for count in parts.values()):
-        return Schedule((Stage(kernel, tiling),), (), results)
+        return Schedule((Stage(kernel, tiling),), (), results, origins)
     splitter = _Splitter(kernel, tuning)
     stages = tuple(splitter.stages(parts))
-    return Schedule(stages, tuple(splitter.temporaries), results)
+    return Schedule(stages, tuple(splitter.temporaries), results, origins)
 
 
 def _parts(loop: ir.Loop, tiling: Tiling, tuning: Tuning) -> Size:

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from framefuse.backends.plan.target import Target
-from framefuse.backends.triton import elementwise
+from framefuse.backends.triton import complexes, elementwise
 from framefuse.backends.triton.products import beats_library
 from framefuse.backends.triton.render import ATOMICS
 from framefuse.backends.triton.scalars import dtype_of, scalar_function
@@ -43,13 +43,18 @@ def _supports(library: str, primitive: Node) -> bool:
         return False
     if op.kind is Kind.VIEW:
         return True
-    if op is ops.MATMUL or any(value.type.dtype.kind == "c" for value in values):
+    if op is ops.MATMUL:
         return False
     if op.kind is Kind.ELEMENTWISE:
-        return elementwise.supports(op, [dtype_of(operand) for operand in primitive.args])
+        dtypes = [dtype_of(operand) for operand in primitive.args]
+        if any(dtype.kind == "c" for dtype in (*dtypes, primitive.result.type.dtype)):
+            return op is ops.CAST or op.name in complexes.FORMULAS
+        return elementwise.supports(op, dtypes)
     combine = primitive.kwargs.get("combine")
     if op is ops.SCATTER:
         return _scatters(library, combine, arrays[0].dtype)
+    if combine is not None and arrays[0].dtype.kind == "c":
+        return combine.name == "add"
     return combine is None or elementwise.supports(combine, [arrays[0].dtype] * 2)
 
 

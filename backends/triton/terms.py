@@ -15,7 +15,7 @@ import numpy as np
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton import elementwise, indices
-from framefuse.backends.triton.source import ENTRY, KernelSource, function_text, with_intrinsics
+from framefuse.backends.triton.source import KernelSource, digest, function_text, with_intrinsics
 from framefuse.backends.triton.stages import Stage
 from framefuse.backends.triton.tiling import Nest, Tile
 from framefuse.graph import sizes
@@ -75,9 +75,11 @@ class TermWriter:
         with self._inside(self._tiling.outer, self._name(self._program())):
             self._body()
         parameters = tuple(self._parameters)
-        entry = function_text(ENTRY, self._parameters.values(), self._lines)
+        name = f"{self._kind()}_{digest(repr(self._lines))[:6]}"
+        entry = function_text(name, self._parameters.values(), self._lines)
         source = KernelSource(
             with_intrinsics([entry, *self._helpers.values()]),
+            name,
             tuple(_parameter_type(parameter, self._index_dtype) for parameter in parameters),
             tuple(map(is_aligned, parameters)),
             self._tiling.warps,
@@ -86,6 +88,11 @@ class TermWriter:
         )
         writes = tuple(map(parameters.index, self._stage.kernel.writes))
         return Launch(source, parameters, self._tiling.outer.steps, writes)
+
+    def _kind(self) -> str:
+        if self._tiling.factors:
+            return "product"
+        return "reduction" if self._tiling.loops else "pointwise"
 
     def _program(self) -> str:
         return f"tl.program_id(0).to({elementwise.type_name(self._index_dtype)})"

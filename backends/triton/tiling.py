@@ -13,15 +13,17 @@ from typing import NamedTuple
 import attrs
 
 from framefuse.backends.plan import kernel as ir
+from framefuse.backends.triton import elementwise
 from framefuse.graph import sizes
 from framefuse.graph.intervals import interval
 from framefuse.graph.sizes import Size, Symbol
 
-_WARP = 32
+_WARP, _MOST_WARPS = 32, 16
 _SMALLEST_TILE = 128
 _SEGMENT = 32  # consecutive elements that make an access efficient
 _HELD_ROW_BYTES = 1 << 16  # the longest row that stays in registers between passes
 _HEAVY_TERMS = 64  # with more, each thread takes fewer elements, to spare registers
+_MOST_CODE = 768  # for all of a thread's elements, in additions; far more and ptxas spills them
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
@@ -169,8 +171,8 @@ def choose_tiling(kernel: ir.Kernel, tuning: Tuning, serial: Sequence[Symbol] = 
         tiled_loops[axes] = _tiled(nest, own, first_dim)
     inner = tiled_loops.values()
     elements = tiled_outer.elements * max((nest.elements for nest in inner), default=1)
-    warps = min(max(elements // (_WARP * per_thread), min(elements // (2 * _WARP), 4), 1), 16)
-    warps = min(max(int(warps * tuning.warps), 1), 32)
+    warps = max(elements // (_WARP * per_thread), min(elements // (2 * _WARP), 4), 1)
+    warps = min(max(int(min(warps, _MOST_WARPS) * tuning.warps), 1), 2 * _MOST_WARPS)
     return Tiling(tiled_outer, tiled_loops, first_dim + max(map(_rank, inner), default=0), warps)
 
 
@@ -182,18 +184,22 @@ def _budget(
     accessed += [t.dtype for t in kernel.terms if isinstance(t, ir.Load) and t.symbols]
     itemsize = max((dtype.itemsize for dtype in accessed), default=4)
     per_thread = min(32 // itemsize, 16) // (2 if len(kernel.terms) > _HEAVY_TERMS else 1)
+    computed = (t for t in kernel.terms if isinstance(t, ir.Compute) and t.symbols)
+    code = sum(elementwise.cost(t.op, [x.dtype for x in t.operands]) for t in computed)
+    affordable = _power_below(_MOST_CODE // max(code, 1))
+    per_thread = min(per_thread, affordable)
     budget = 4 * _WARP * per_thread
     if main.tiles:
-        per_thread *= 2
+        per_thread = min(2 * per_thread, affordable)
         length = math.prod(covering_block(tile) for tile in main.tiles)
         along_rows = not fast or fast[0] in main.tiles
         # A whole row in one tile spares loading it again, or with few rows a second launch.
         is_precious = len(loops_of(kernel)) > 1 or _points(rows) < tuning.multiprocessors
         is_light = len(loops_of(kernel)) > 1 or len(kernel.terms) <= _HEAVY_TERMS // 4
         longest = _HELD_ROW_BYTES // max(itemsize, 4) // (1 if is_precious and is_light else 4)
-        if along_rows and length <= longest:
+        if along_rows and length <= min(longest, _MOST_WARPS * _WARP * 4 * affordable):
             return max(int(budget * tuning.tile), int(length)), per_thread
-        budget *= 2
+        budget = 4 * _WARP * per_thread
     return max(int(budget * tuning.tile), _SMALLEST_TILE), per_thread
 
 

@@ -51,6 +51,8 @@ def test_ufuncs(machine, dtype):
     args = machine.place((a, b, np.maximum(b, 0) if dtype.kind == "i" else b))
     with np.errstate(all="ignore"):
         results = to_host((apply_all(*args), machine.compile(apply_all)(*args)))
+        if machine.cupy and dtype == np.float32:
+            results = [[*map(flushed, side)] for side in results]
         wrong = {
             ufunc.__name__: (a[bad][0], b[bad][0], want[bad][0], got[bad][0])
             for ufunc, want, got in zip(ufuncs, *results)
@@ -58,6 +60,15 @@ def test_ufuncs(machine, dtype):
         }
     assert len(ufuncs) > 15 and machine.sources
     assert not wrong
+
+
+def flushed(x):
+    """In CuPy it is up to ptxas whether a denormal survives a change of sign or a selection."""
+    return (
+        np.where(abs(x) < np.finfo(x.dtype).tiny, np.copysign(0, x), x)
+        if x.dtype.kind == "f"
+        else x
+    )
 
 
 def agree(name, want, got):

@@ -114,6 +114,15 @@ def test_float16_is_rounded_after_each_step(machine):
     machine.check(lambda x, y: x * y + x / y, x, x[::-1].copy(), exact=True)
 
 
+def test_complex_arithmetic_is_fused(machine):
+    def f(z, x, c):
+        w = np.where(x > 0, np.exp(z * c) / (z + 2), z.conj() * x)
+        z += 1j
+        return w, abs(w) ** 2, w.sum(axis=1), np.cumsum(z, axis=1), z.sum(), (w == z).any()
+
+    machine.check(f, normal(130, 80).view(np.complex64), normal(40), 0.5 - 0.25j)
+
+
 def test_dynamic_shapes_share_one_graph(machine):
     for shape in [(130, 48), (141, 33), (200, 2)]:
         machine.check(softmax, normal(*shape), dynamic=True)

@@ -64,6 +64,16 @@ def test_a_bad_index_raises_after_the_earlier_writes(machine):
     check(f, np.zeros(20), np.array([3, 20] * 5), backend="triton", raises=IndexError)
 
 
+def test_an_array_that_only_one_branch_makes(machine):
+    def f(x, count):
+        for step in range(count):
+            x = np.asfortranarray(x + 1, np.float32) if step else x * 2
+        return x
+
+    for count in (1, 20, 0):
+        check(f, np.ones((3, 9)), count, backend="triton")
+
+
 def test_scalars_come_back_with_their_types(machine):
     def f(x, n):
         total = x.sum()

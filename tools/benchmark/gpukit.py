@@ -88,13 +88,9 @@ def _jax_jit(fn: Function) -> Function:
 
 def _torch_compile(fn: Function) -> Function:
     torch = importlib.import_module("torch")
-    compiled = torch.compile(torch.compiler.wrap_numpy(fn))
-
-    def call(*args: Any) -> Any:
-        with torch.device("cuda"):
-            return compiled(*args)
-
-    return call
+    # Under `torch.device("cuda")`, which is a function mode, Dynamo fails on NumPy's operators.
+    torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    return torch.compile(torch.compiler.wrap_numpy(fn))
 
 
 # Keyed by the package that must be importable. Nobody is allowed TF32.

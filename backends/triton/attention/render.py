@@ -25,10 +25,11 @@ from framefuse.backends.triton.tiling import (
 from framefuse.graph.ops import OPS
 
 _LOG2_E = math.log2(math.e)
+_FINEST_SCALE = 2.0**-12
 
 # By itemsize, for heads up to 64 wide: queries, unused, keys, warps and pipeline stages.
 _SHAPES = {
-    2: ProductShape(128, 0, 64, 8, 3),
+    2: ProductShape(64, 0, 64, 4, 3),
     4: ProductShape(64, 0, 32, 4, 2),
     8: ProductShape(32, 0, 32, 4, 2),
 }
@@ -47,13 +48,14 @@ def attention_stage(kernel: Attention, tuning: Tuning) -> Stage:
     if max(depth.block, columns.block) > 128:
         shape = shape._replace(rows=64, inner=32, pipeline_stages=2)
     rows = part(kernel.rows, shape.rows, 0)
-    batch = (Tile(a.index, a.extent) for a in kernel.axes if a not in (kernel.rows, kernel.columns))
+    batch = [Tile(a.index, a.extent) for a in kernel.axes if a not in (kernel.rows, kernel.columns)]
     loops = {
         (kernel.keys,): Nest((part(kernel.keys, shape.inner, 1),), {}),
         (kernel.depth,): Nest((depth,), {}),
     }
     warps = min(shape.warps, max(rows.block // SMALLEST_BLOCK, 4))
-    outer = Nest((*batch, rows, columns), {})
+    # The heads of a batch take each block of rows together, so that no long block starts late.
+    outer = Nest((*batch[:-1], rows, *batch[-1:], columns), {})
     return Stage(kernel, Tiling(outer, loops, 2, warps, shape.pipeline_stages))  # type: ignore[arg-type]
 
 
@@ -63,10 +65,13 @@ class AttentionWriter(StageWriter):
         assert isinstance(stage.kernel, Attention)
         self._kernel = kernel = stage.kernel
         self._keys, self._depth_nest = (stage.tiling.loops[a,] for a in (kernel.keys, kernel.depth))
-        *_, self._rows, self._columns = stage.tiling.outer.tiles
+        self._rows, self._columns = (t for t in stage.tiling.outer.tiles if t.dim is not None)
         self._dtype = kernel.logits.dtype
         if kernel.skipping:
             self._risky |= indices.risky_terms(ir.walk_terms([kernel.skipping.unmasked]))
+
+    def _kind(self) -> str:
+        return "attention"
 
     def _program(self) -> str:
         """Backwards, since under a causal mask the last rows take the longest."""
@@ -124,6 +129,7 @@ class AttentionWriter(StageWriter):
         """Take in the blocks of keys whose numbers are `block` of each step."""
         kernel, keys, depth = self._kernel, self._keys, self._depth_nest.along(0)
         tiles, total = frozenset([self._rows, *keys.tiles]), kernel.scores.value.dtype
+        logits, scale = _unscaled(logits) if kernel.is_half else (logits, 1.0)
         with self._stepping(steps) as step:
             number = self._name(block.format(step))
             with self._inside(keys, number):
@@ -137,7 +143,7 @@ class AttentionWriter(StageWriter):
                 if is_ragged and (mask := self._mask(frozenset(keys.tiles), ())):
                     text = f"tl.where({mask.text}, {text}, {self._number(-math.inf)})"
                 self._line(f"logits = {text}")
-            self._rescale()
+            self._rescale(scale)
             down = keys.along(0)
             with self._inside(down, number):
                 value = self._factor(kernel.value, [*down.tiles, self._columns], down)
@@ -146,16 +152,18 @@ class AttentionWriter(StageWriter):
             kept = f"mixed * {self._cast('fade', self._dtype, dtype)}"
             self._line(f"mixed = {self._dot(weights, value, kept, dtype)}")
 
-    def _rescale(self) -> None:
-        """The new peak, the block's weights under it, and how much the earlier ones fade."""
+    def _rescale(self, scale: float) -> None:
+        """The new peak, the block's weights under it, and how much the earlier ones fade.
+
+        `logits` is still to be multiplied by `scale`, which then costs nothing for each element.
+        """
         kernel = self._kernel
         (top,) = self._fold(kernel.peak, ["logits"], self._keys)
-        self._line(f"top = float_maximum(peak, {top})")
+        self._line(f"top = float_maximum(peak, {top} * {self._number(scale)})")
         self._line(f"shift = tl.where(top == {self._number(-math.inf)}, {self._number(0)}, top)")
         if kernel.is_half:
-            self._line(
-                f"weights = tl.exp2(tl.fma(logits, {self._number(_LOG2_E)}, shift * {-_LOG2_E}))"
-            )
+            slope = self._number(scale * _LOG2_E)
+            self._line(f"weights = tl.exp2(tl.fma(logits, {slope}, shift * {-_LOG2_E}))")
             self._line(f"fade = tl.exp2((peak - shift) * {_LOG2_E})")
         else:
             self._line("weights = libdevice.exp(logits - shift)")
@@ -177,3 +185,18 @@ class AttentionWriter(StageWriter):
             factor = self._cast(self._term(step.operands[1]).text, step.dtype, dtype)
             mixed = self._name(self._combined(step.op, mixed, factor, dtype))
         self._outcomes[kernel.mixed, False] = Code(mixed, self._tiles)
+
+
+def _unscaled(term: ir.Term) -> tuple[ir.Term, float]:
+    """The term as another times a positive constant."""
+    if isinstance(term, ir.Compute) and term.op.name in ("multiply", "divide"):
+        inner, factor = term.operands
+        if term.op.name == "multiply" and isinstance(inner, ir.Constant):
+            inner, factor = factor, inner
+        if (
+            isinstance(factor, ir.Constant)
+            and _FINEST_SCALE < factor.value.item() < 1 / _FINEST_SCALE
+        ):
+            number = factor.value.item()
+            return inner, number if term.op.name == "multiply" else 1 / number
+    return term, 1.0

@@ -1,0 +1,225 @@
+"""Triton has no complex numbers, so each complex term becomes a pair of real ones.
+
+A complex array is addressed as a real one with one more axis, of length 2.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from framefuse.backends.plan import kernel as ir
+from framefuse.backends.plan.terms import Rewriter, Terms
+from framefuse.graph import ops
+from framefuse.graph.ir import Value
+from framefuse.graph.ops import OPS
+from framefuse.graph.types import ScalarType
+
+_LARGE_EXPONENT = 80  # beyond it exp(x) may overflow where exp(x) * cos(y) does not
+_PARTS = ("real", "imag")
+
+
+class Origin(NamedTuple):
+    """What a real parameter stands for: a complex array, or one attribute of a complex scalar."""
+
+    value: Value
+    attribute: str | None = None
+
+
+@attrs.frozen(eq=False)
+class _Real:
+    """A real or boolean term, with operators for writing formulas."""
+
+    terms: Terms
+    term: ir.Term
+
+    def like(self, other: _Real | float) -> _Real:
+        if isinstance(other, _Real):
+            return other
+        return _Real(self.terms, self.terms.constant(self.term.dtype.type(other)))
+
+    def apply(self, name: str, *others: _Real | float) -> _Real:
+        operands = [self.term, *(self.like(other).term for other in others)]
+        ufunc = OPS[name].ufunc
+        assert ufunc is not None
+        dtype = ufunc.resolve_dtypes((*(term.dtype for term in operands), None))[-1]
+        return _Real(self.terms, self.terms.compute(OPS[name], operands, dtype))
+
+    def pick(self, then: _Real, otherwise: _Real | float) -> _Real:
+        operands = (self.term, then.term, then.like(otherwise).term)
+        return _Real(self.terms, self.terms.compute(ops.WHERE, operands, then.term.dtype))
+
+    __add__ = functools.partialmethod(apply, "add")
+    __sub__ = functools.partialmethod(apply, "subtract")
+    __mul__ = functools.partialmethod(apply, "multiply")
+    __truediv__ = functools.partialmethod(apply, "divide")
+    __and__ = functools.partialmethod(apply, "logical_and")
+    __or__ = functools.partialmethod(apply, "logical_or")
+
+
+def _multiply(a: Any, b: Any, c: Any, d: Any) -> Any:
+    return a * c - b * d, a * d + b * c
+
+
+def _divide(a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Smith's method, which scales by the larger part of the divisor."""
+    is_flat = c.apply("absolute").apply("greater_equal", d.apply("absolute"))
+    large, small = is_flat.pick(c, d), is_flat.pick(d, c)
+    ratio = small / large
+    scale = c.like(1) / (large + small * ratio)
+    real = is_flat.pick(a + b * ratio, a * ratio + b) * scale
+    imag = is_flat.pick(b - a * ratio, b * ratio - a) * scale
+    is_zero, endless = c.apply("equal", 0) & d.apply("equal", 0), c.like(np.inf)
+    return is_zero.pick(a * endless, real), is_zero.pick(b * endless, imag)
+
+
+def _divide_as_cupy(a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Scaled by the divisor's 1-norm, so a divisor of zero or infinity gives NaN."""
+    shrink = c.like(1) / (c.apply("absolute") + d.apply("absolute"))
+    a, b, c, d = (part * shrink for part in (a, b, c, d))
+    scale = c.like(1) / (c * c + d * d)
+    return (a * c + b * d) * scale, (b * c - a * d) * scale
+
+
+def _exp(a: Any, b: Any) -> Any:
+    has_no_angle = a.apply("isinf") & b.apply("isfinite").apply("logical_not")
+    angle = has_no_angle.pick(b.like(0), b)
+    is_large = a.apply("greater", _LARGE_EXPONENT)
+    first = is_large.pick(a * 0.5, a).apply("exp")
+    second = is_large.pick(first, 1)
+    real, imag = (first * angle.apply(name) * second for name in ("cos", "sin"))
+    return real, b.apply("equal", 0).pick(b, imag)
+
+
+# Each takes the parts of its operands, and gives a pair or one real term.
+FORMULAS: Mapping[str, Callable[..., Any]] = {
+    "add": lambda a, b, c, d: (a + c, b + d),
+    "subtract": lambda a, b, c, d: (a - c, b - d),
+    "multiply": _multiply,
+    "product": _multiply,
+    "square": lambda a, b: _multiply(a, b, a, b),
+    "divide": _divide,
+    "exp": _exp,
+    "negative": lambda a, b: (a.apply("negative"), b.apply("negative")),
+    "positive": lambda a, b: (a, b),
+    "conjugate": lambda a, b: (a, b.apply("negative")),
+    "absolute": lambda a, b: a.apply("hypot", b),
+    "real": lambda a, b: a,
+    "imag": lambda a, b: b,
+    "make_complex": lambda a, b: (a, b),
+    "where": lambda test, a, b, c, d: (test.pick(a, c), test.pick(b, d)),
+    "equal": lambda a, b, c, d: a.apply("equal", c) & b.apply("equal", d),
+    "not_equal": lambda a, b, c, d: a.apply("not_equal", c) | b.apply("not_equal", d),
+    "isnan": lambda a, b: a.apply("isnan") | b.apply("isnan"),
+    "isinf": lambda a, b: a.apply("isinf") | b.apply("isinf"),
+    "isfinite": lambda a, b: a.apply("isfinite") & b.apply("isfinite"),
+}
+_DEPARTURES = {"cupy": {"divide": _divide_as_cupy}}
+
+
+def split_complex(kernel: ir.Kernel) -> tuple[ir.Kernel, dict[Value, Origin]]:
+    """For a kernel without results. Reductions and scattered updates must be sums."""
+    if not any(term.dtype.kind == "c" for term in kernel.terms):
+        return kernel, {}
+    libraries = {array.type.library for array in kernel.arrays} - {"numpy"}
+    splitter = ComplexSplitter(libraries.pop() if libraries else "numpy")
+    body = tuple(splitter.statements(kernel.body))
+    return attrs.evolve(kernel, body=body), {v: origin for origin, v in splitter.stand_ins.items()}
+
+
+class _Pair(ir.Term):
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: Iterable[ir.Term]) -> None:
+        self.parts = tuple(parts)
+        super().__init__(np.promote_types(self.parts[0].dtype, np.complex64))
+
+
+def _parts(term: ir.Term) -> tuple[ir.Term, ...]:
+    return term.parts if isinstance(term, _Pair) else (term,)
+
+
+def _join(parts: Iterable[ir.Term]) -> ir.Term:
+    first, *rest = parts
+    return _Pair((first, *rest)) if rest else first
+
+
+def _real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.finfo(dtype).dtype
+
+
+class ComplexSplitter(Rewriter):
+    def __init__(self, library: str) -> None:
+        super().__init__(Terms())
+        self._formulas = {**FORMULAS, **_DEPARTURES.get(library, {})}
+        self.stand_ins: dict[Origin, Value] = {}
+        self._reductions: dict[ir.Reduce, list[ir.Reduce]] = {}
+
+    def statements(self, body: Iterable[ir.Statement]) -> Iterator[ir.Statement]:
+        for old in body:
+            if isinstance(old, ir.Loop):
+                yield attrs.evolve(old, body=tuple(self.statements(old.body)))
+                continue
+            values, where = _parts(self(old.value)), old.where and self(old.where)
+            if isinstance(old, ir.Store):
+                for value, (array, index) in zip(values, self._elements(old.array, old.index)):
+                    yield ir.Store(array, index, value, where, old.combine)
+            else:
+                position = None if old.position is None else self.size(old.position)
+                self._reductions[old] = [ir.Reduce(old.combine, v, where, position) for v in values]
+                yield from self._reductions[old]
+
+    def _elements(self, array: Value, index: Iterable[Any]) -> list[tuple[Value, tuple[Any, ...]]]:
+        index, kind = tuple(map(self.size, index)), array.type
+        if kind.dtype.kind != "c":
+            return [(array, index)]
+        strides = (*(2 * stride for stride in kind.strides), 1)
+        real = attrs.evolve(
+            kind, dtype=_real_dtype(kind.dtype), shape=(*kind.shape, 2), strides=strides
+        )
+        twin = self.stand_ins.setdefault(Origin(array), Value(real))
+        return [(twin, (*index, part)) for part in (0, 1)]
+
+    def rebuild(self, term: ir.Term) -> ir.Term:
+        is_complex = term.dtype.kind == "c"
+        match term:
+            case ir.Load():  # made afresh, since equal loads may see different stores
+                return _join(ir.Load(*each) for each in self._elements(term.array, term.index))
+            case ir.Total():
+                reductions = self._reductions[term.reduce]
+                return _join(ir.Total(each, term.symbols, term.position) for each in reductions)
+            case ir.Running():
+                return _join(
+                    ir.Running(each, term.symbols) for each in self._reductions[term.reduce]
+                )
+            case ir.Constant() if is_complex:
+                return _Pair(self.terms.constant(getattr(term.value, part)) for part in _PARTS)
+            case ir.Scalar() if is_complex:
+                kind = ScalarType(_real_dtype(term.dtype).type)
+                values = (
+                    self.stand_ins.setdefault(Origin(term.value, p), Value(kind)) for p in _PARTS
+                )
+                return _Pair(map(ir.Scalar, values))
+            case ir.Select() if is_complex:
+                test, then, otherwise = map(self, term.operands)
+                arms = zip(_parts(then), _parts(otherwise))
+                return _Pair(self.terms.select(test, a, b, term.in_range) for a, b in arms)
+            case ir.Compute() if is_complex or term.operands[-1].dtype.kind == "c":
+                parts = [part for operand in term.operands for part in _parts(self(operand))]
+                if term.op is ops.CAST:
+                    return self._cast(parts, term.dtype)
+                result = self._formulas[term.op.name](*(_Real(self.terms, part) for part in parts))
+                return _Pair(part.term for part in result) if is_complex else result.term
+        return super().rebuild(term)
+
+    def _cast(self, parts: list[ir.Term], dtype: np.dtype[Any]) -> ir.Term:
+        if dtype.kind == "c":
+            real = _real_dtype(dtype)
+            parts = [*parts, self.terms.constant(real.type(0))][:2]
+            return _Pair(self.terms.cast(part, real) for part in parts)
+        cast = [self.terms.cast(part, dtype) for part in parts]
+        return self.terms.compute(OPS["logical_or"], cast, dtype) if dtype == ir.BOOL else cast[0]

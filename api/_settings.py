@@ -100,6 +100,8 @@ def settings_for(
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, not {type(options).__name__}")
+    if dynamic not in (None, True, False):
+        raise TypeError(f"dynamic must be True, False or None, not {dynamic!r}")
     check_options(config.backend if backend == "auto" else backend, options or {})
     settings = Settings(
         backend,

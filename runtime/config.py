@@ -10,6 +10,7 @@ from typing import Any
 from framefuse.runtime.errors import warn_once
 
 _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+_LARGEST = 1_000_000
 
 
 def _flag(value: object) -> bool:
@@ -21,16 +22,16 @@ def _flag(value: object) -> bool:
 
 def _count(value: object) -> int:
     text = str(value).strip()
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError("a whole number, 1 or more")
+    if not text.isdecimal() or not 1 <= int(text) <= _LARGEST:
+        raise ValueError(f"a whole number from 1 to {_LARGEST}")
     return int(text)
 
 
 def _seconds(value: object) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < (seconds := float(str(value))) < float("inf"):
+        if 0 < (seconds := float(str(value))) <= _LARGEST:
             return seconds
-    raise ValueError("a number of seconds above 0")
+    raise ValueError(f"a number of seconds above 0, and at most {_LARGEST}")
 
 
 def _path(value: object) -> str:

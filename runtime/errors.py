@@ -75,7 +75,12 @@ def forget_warnings() -> None:
 
 
 def _depth_of_user_code() -> int:
+    """As `warnings` counts it, which passes over the frames of the import system."""
     depth, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "framefuse":
-        depth, frame = depth + 1, frame.f_back
+    while frame.f_back:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in ("framefuse", "threading"):
+            depth += 1
+        elif not frame.f_code.co_filename.startswith("<frozen importlib"):
+            break
+        frame = frame.f_back
     return depth

@@ -101,6 +101,8 @@ def set_logs(*topics: str, **switches: bool) -> None:
     ``set_logs("guards,graph")``, ``set_logs("guards", "graph")`` and
     ``set_logs(guards=True, graph=True)`` agree. ``all`` stands for every topic.
     """
+    if not all(isinstance(text, str) for text in topics):
+        raise TypeError(f"set_logs expects the names of topics: {', '.join(TOPICS)} or all")
     named = [name.strip().lower() for text in topics for name in text.split(",")]
     wanted = dict.fromkeys(filter(None, named), True) | switches
     for name in sorted(wanted.keys() - {*TOPICS, "all"}):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import _thread
 import argparse
 import atexit
 import os
 import sys
+import threading  # whichever thread first imports this is taken for the main one
 import time
+from _thread import start_new_thread
 from typing import TYPE_CHECKING
 
 from framefuse._cli import program
@@ -40,7 +41,7 @@ class _Lookout:
 
     def __init__(self) -> None:
         self._hot: HotFunctions | None = None
-        self._working = _thread.allocate_lock()
+        self._working = threading.Lock()
         self._pid = os.getpid()
         self._is_finished = False
         os.register_at_fork(
@@ -50,7 +51,7 @@ class _Lookout:
         )
 
     def start(self) -> None:
-        _thread.start_new_thread(self._watch, ())  # unseen by the program's threading.enumerate()
+        start_new_thread(self._watch, ())  # unseen by the program's threading.enumerate()
 
     def finish(self, summarise: bool) -> None:
         with self._working:

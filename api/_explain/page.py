@@ -9,7 +9,15 @@ from importlib import resources
 
 from framefuse._explain.picture import picture
 from framefuse._explain.report import CompiledGraph, Explanation, Tier
-from framefuse._explain.text import duration, headline, label, places, shortened, title
+from framefuse._explain.text import (
+    duration,
+    headline,
+    label,
+    places,
+    remark_on_nothing,
+    shortened,
+    title,
+)
 from framefuse.backends.plan.printer import format_plan
 
 _MOST_TIMINGS = 20
@@ -27,7 +35,7 @@ def page(report: Explanation) -> str:
 def fragment(report: Explanation) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     legend = " ".join(f'<span class="key {tier.name.lower()}">{tier}</span>' for tier in Tier)
-    parts = [f"<h1>{headline(report)}</h1>"]
+    parts = [f"<h1>{headline(report)}</h1>", *(f"<p>{r}</p>" for r in remark_on_nothing(report))]
     for heading, notes in (("Graph breaks", report.breaks), ("Recompiles", report.recompiles)):
         if notes:
             parts += [f"<h2>{heading}</h2>", *(_block(shortened(n.text, report)) for n in notes)]

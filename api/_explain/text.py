@@ -12,12 +12,13 @@ from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import ops
 from framefuse.graph.ir import Location, Node
 from framefuse.graph.printer import Printer, callable_name
+from framefuse.runtime.config import config
 
 _MOST_ITEMS = 20
 
 
 def summary(report: Explanation) -> str:
-    lines = [headline(report)]
+    lines = [headline(report), *remark_on_nothing(report)]
     lines += _section("Graph breaks", (note.text for note in report.breaks), "")
     lines += _section("Recompiles", (note.text for note in report.recompiles), "")
     lines += _section("Time", map(_timing, report.slowest()), "")
@@ -37,6 +38,17 @@ def headline(report: Explanation) -> str:
         kernel=sum(len(compiled.kernels) for compiled in report.graphs),
         library_call=sum(len(compiled.library_calls) for compiled in report.graphs),
     )
+
+
+def remark_on_nothing(report: Explanation) -> list[str]:
+    if report.graphs or report.breaks:
+        return []
+    if config.disable:
+        return ["Nothing is compiled while config.disable, or FRAMEFUSE_DISABLE, is on."]
+    return [
+        "No array work or loop was found to compile. Generators, coroutines, and all code under a "
+        "debugger or a coverage tool run as plain Python."
+    ]
 
 
 def title(compiled: CompiledGraph) -> str:

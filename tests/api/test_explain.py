@@ -1,6 +1,7 @@
-"""`explain` reports what was compiled, what was not and why; as text, as a page and as a command."""
+"""`explain` reports what was compiled, what was not and why; as text, a page and a command."""
 
 import html.parser
+import shutil
 import subprocess
 import sys
 import zlib
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 
 import framefuse
+
+BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 
 
 def mixed(x):
@@ -71,6 +74,47 @@ def test_the_page_escapes_user_text_and_needs_no_other_file():
         "native",
         "library_call",
     }
+
+
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome")
+def test_the_page_in_a_browser(tmp_path):
+    page = tmp_path / "report.html"
+    probe = """<script>document.title = JSON.stringify([
+        document.scripts.length,
+        new Set([...document.querySelectorAll("tr[class]")]
+            .map(row => getComputedStyle(row).backgroundColor)).size,
+        [...document.querySelectorAll("svg text")].every(text => text.getBBox().width < 720),
+    ])</script>"""
+    page.write_text(framefuse.explain(mixed)(np.ones((2, 200))).html() + probe, "utf-8")
+    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
+    command = [BROWSER, *flags, f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=100).stdout
+    assert "<title>[1,3,true]</title>" in shown
+
+
+def test_times_each_kernel_call_and_loop():
+    def relax(u):
+        for _ in range(50):
+            u[1:-1] = 0.5 * (u[2:] + u[:-2])
+        return np.sort(u)
+
+    report = framefuse.explain(relax)(np.ones(200_000))
+    runs = {(str(timing.node.op), timing.runs) for timing in report.slowest() if timing.seconds}
+    assert runs >= {("loop", 1), ("kernel", 50), ("call", 1)}
+    assert "ms in 50 runs" in str(report)
+    assert "<meter" in report.html()
+
+
+def test_says_why_two_operations_are_not_fused():
+    report = framefuse.explain(lambda x: x[::-1] * x.sum())(np.ones(100_000))
+    assert len(report.graphs[0].kernels) == 2
+    assert report.graphs[0].remarks
+
+
+def test_says_why_nothing_was_compiled():
+    assert "No array work" in str(framefuse.explain(lambda text: text.upper())("a"))
+    with framefuse.config.patch(disable=True):
+        assert "FRAMEFUSE_DISABLE" in framefuse.explain(mixed)(np.ones((2, 2))).html()
 
 
 def test_a_function_without_a_source_file():

@@ -100,12 +100,34 @@ def test_run_compiles_a_hot_function_and_keeps_its_traceback(tmp_path):
     assert [str(script) in line for line in files] == [True, True]
 
 
-def test_run_leaves_a_program_without_arrays_alone(tmp_path):
+def test_run_serves_a_forked_child(tmp_path):
+    script = tmp_path / "hot.py"
+    source = """
+        import os, time
+        import framefuse
+        import numpy as np
+
+        def total(x):
+            return np.sqrt(x * x + 1.0).sum(), framefuse.is_compiling()
+
+        if not os.fork():
+            x, deadline = np.ones(20_000), time.time() + 60
+            while not total(x)[1]:
+                assert time.time() < deadline
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    script.write_text(textwrap.dedent(source))
+    assert run_python("-m", "framefuse", "run", script).stdout == "7\n"
+
+
+@pytest.mark.parametrize("imports", ["sys", "sys, numpy"])
+def test_run_leaves_a_program_without_array_work_alone(imports, tmp_path):
     script = tmp_path / "plain.py"
     script.write_text(
+        f"import {imports}\n"
         "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\n"
-        "fib(31)\n"
-        "from framefuse.runtime import _dispatch\n"
-        "print(_dispatch.frames_seen())\n"
+        "fib(30)\n"
+        "print('numpy' in sys.modules, 'framefuse._session' in sys.modules)\n"
     )
-    assert run_python("-m", "framefuse", "run", script).stdout == "0\n"
+    assert run_python("-m", "framefuse", "run", script).stdout == f"{'numpy' in imports} False\n"

@@ -181,12 +181,18 @@ def test_equal_settings_share_code_and_others_do_not():
         ({"backend": "inductor"}, ValueError, "auto, c, debug, eager.*triton"),
         ({"backend": 3}, TypeError, "a name or a callable"),
         ({"mode": "fast"}, ValueError, "max-autotune"),
+        ({"dynamic": "auto"}, TypeError, "True, False or None"),
         ({"options": ["fastmath"]}, TypeError, "dict"),
     ],
 )
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         framefuse.compile(**arguments)
+
+
+def test_a_misspelt_option_is_named():
+    with pytest.warns(framefuse.FramefuseWarning, match="'fastmth'.*fastmath"):
+        framefuse.compile(scale, options={"fastmth": True})
 
 
 @pytest.fixture

@@ -73,6 +73,22 @@ def test_a_compile_holds_up_no_other_function_and_no_fork():
         assert first_call.result()[1]
 
 
+def test_no_lock_is_held_while_the_users_code_runs():
+    barrier = threading.Barrier(4)
+    inner = framefuse.compile(square, backend="eager")
+
+    @framefuse.disable
+    def meet(x):
+        barrier.wait(60)
+        return inner(x)
+
+    outer = framefuse.compile(lambda x: meet(x + 1.0), backend="eager")
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert [(y.sum(), compiled) for y, compiled in pool.map(outer, [X] * 4)] == [
+            (212, True)
+        ] * 4
+
+
 def test_threaded_kernels_run_after_a_fork():
     compiled, large = framefuse.compile(lambda x: np.sqrt(x * x + 1.0)), np.ones(2_000_000)
     with framefuse.config.patch(num_threads=2):

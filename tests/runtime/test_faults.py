@@ -11,6 +11,7 @@ import pytest
 from scripts import eventually, fake_compiler, finish, processes_in, run_python, start_python
 
 import framefuse
+from framefuse.runtime import workers
 
 pytestmark = pytest.mark.usefixtures("cache_dir", "temporary")
 
@@ -63,6 +64,24 @@ def test_a_broken_compiler(commands, cause, tmp_path, temporary, monkeypatch):
         assert_one_warning(cause)
     assert not list(temporary.iterdir())
     assert eventually(lambda: not processes_in(temporary))
+
+
+def test_a_killed_worker():
+    def backend(graph, inputs):
+        workers.run_jobs("signal:raise_signal", [(signal.SIGKILL,)])
+
+    with framefuse.config.patch(backend=backend):
+        assert_one_warning("worker was ended by a signal (Killed)", "Remedy: check the free memory")
+
+
+def test_an_edited_callee_is_never_stale(tmp_path):
+    program = "import numpy, framefuse, helper; f = lambda x: helper.g(x).sum()\n"
+    program += "print(framefuse.compile(f)(numpy.ones(4)), framefuse.stats().disk_hits)"
+    outputs = []
+    for body in ("x + x", "x - x", "x + x"):
+        (tmp_path / "helper.py").write_text(f"def g(x): return {body}")
+        outputs.append(run_python("-B", "-c", program, PYTHONPATH=tmp_path).stdout)
+    assert outputs == ["8.0 0\n", "0.0 0\n", "8.0 1\n"]
 
 
 def test_a_missing_compiler_is_not_fatal_when_warnings_are_errors():

@@ -6,7 +6,7 @@ import os
 import sys
 
 import pytest
-from scripts import eventually
+from scripts import eventually, run_python
 
 import framefuse
 from framefuse import config
@@ -29,6 +29,8 @@ def test_spellings_of_a_switch_agree(text, value, monkeypatch):
         ("disable", "maybe", "1, true, on"),
         ("num_threads", "0", "whole number"),
         ("recompile_limit", "1.5", "whole number"),
+        ("num_threads", "1" + "0" * 30, "whole number"),
+        ("compile_timeout", "1e18", "seconds"),
         ("compile_timeout", "nan", "seconds"),
     ],
 )
@@ -39,6 +41,21 @@ def test_a_bad_value_is_named_with_those_allowed(name, text, allowed, monkeypatc
         assert getattr(Config(), name) == default
     with pytest.raises(ValueError, match=f"config.{name} must be.*{allowed}"):
         setattr(config, name, text)
+
+
+def test_bad_variables_are_named_at_the_users_line(tmp_path):
+    script = tmp_path / "program.py"
+    script.write_text(
+        "import framefuse, numpy\n"
+        "print(framefuse.compile(lambda x: x + 1)(numpy.ones(1)), framefuse.stats().kernels)\n"
+    )
+    bad = {"NUMTHREADS": 2, "LOGS": "gaurds", "VERBOSE": 2, "BACKEND": "llvm"}
+    done = run_python(script, **{f"FRAMEFUSE_{name}": value for name, value in bad.items()})
+    assert done.stdout == "[2.] 1\n"
+    said = [line for line in done.stderr.splitlines() if line.startswith(f"{script}:")]
+    assert len(said) == len(bad)
+    for name, allowed in zip(bad, ("NUM_THREADS", "guards", "true, on", "c, debug, eager")):
+        assert any(f"FRAMEFUSE_{name}" in line and allowed in line for line in said)
 
 
 def test_patch_is_undone_whatever_happens():

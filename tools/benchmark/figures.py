@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure what the table of speed-ups leaves out: call overhead, memory, tracing and start-up.
+"""Measure what the table of speed-ups leaves out: call overhead, memory, leaks, start-up.
 
 Each measurement runs in a fresh process with empty cache folders.
 """
@@ -80,6 +80,13 @@ def tracing(options: argparse.Namespace) -> Iterator[str]:
     yield f"{'ratio':<32}{seconds[10_000] / seconds[1_000]:8.1f}x"
 
 
+def leaks(options: argparse.Namespace) -> Iterator[str]:
+    """After many calls, and many functions compiled and dropped: MB, open files, mappings"""
+    (footprints,) = probe("footprints", 10_000_000, 2_000)
+    for moment, (megabytes, files, mappings) in footprints.items():
+        yield f"{moment:<32}{megabytes:10.1f}{files:10}{mappings:10}"
+
+
 def startup(options: argparse.Namespace) -> Iterator[str]:
     """Import and first call in a second process, on a warm disk cache, in seconds"""
     yield " " * 32 + "".join(f"{compiler:>12}" for compiler in COMPILERS)
@@ -97,7 +104,7 @@ def startup(options: argparse.Namespace) -> Iterator[str]:
 
 
 FIGURES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
-    figure.__name__: figure for figure in (overhead, memory, dynamic, idle, tracing, startup)
+    figure.__name__: figure for figure in (overhead, memory, dynamic, idle, tracing, leaks, startup)
 }
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import gc
 import importlib
 import json
+import os
 import re
 import sys
 import time
@@ -135,6 +137,32 @@ def tracing_time(operations: int) -> float:
     return reached[1] - start
 
 
+def _footprint() -> tuple[float, int, int]:
+    gc.collect()  # functions and their code
+    gc.collect()  # what the code's caches held
+    mappings = Path("/proc/self/maps").read_text().count("\n")
+    return _resident("VmRSS") / 2**20, len(os.listdir("/proc/self/fd")), mappings
+
+
+def footprints(calls: int, functions: int) -> dict[str, tuple[float, int, int]]:
+    """The functions are all new, and each loads a library; but only ten need the C compiler."""
+    import framefuse
+
+    def compile_and_drop(count: int) -> None:
+        for number in range(count):
+            framefuse.compile(eval(f"lambda x: x * x + {number % 10}"), fullgraph=True)(x)
+
+    x, fn = np.ones(8), framefuse.compile(multiply_add)
+    fn(x, x)
+    compile_and_drop(200)
+    found = {"warm": _footprint()}
+    for _ in range(calls):
+        fn(x, x)
+    found[f"{calls:,} calls later"] = _footprint()
+    compile_and_drop(functions)
+    return found | {f"{functions:,} functions later": _footprint()}
+
+
 def import_and_call(compiler: str, name: str | None, scale: float) -> float:
     fn: Function = multiply_add
     args: Any = (np.ones(8), np.ones(8))
@@ -155,6 +183,7 @@ PROBES = {
         dynamic_over_static,
         nothing_to_compile,
         tracing_time,
+        footprints,
         import_and_call,
     )
 }

@@ -20,6 +20,8 @@ class Function:
         cell_count: int,
         replay: Callable[..., tuple[Any, ...]],
         owner: object,
+        deferrals: tuple[tuple[int, int], ...],
+        draws: tuple[tuple[Any, bool, int], ...],
         /,
     ) -> None: ...
     def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...

@@ -27,7 +27,8 @@ typedef struct ff_cell {
     struct ff_cell *base; /* of a view; links the free cells */
     void *object;
     const void *format;
-    int64_t storage;
+    int32_t storage;
+    int32_t misses; /* of a list: operations that Python has had to do */
     int64_t dims[]; /* the shape, then the strides in elements */
 } ff_cell;
 
@@ -39,6 +40,40 @@ typedef union {
     double parts[2];
     ff_cell *cell;
 } ff_word;
+
+/* A number in a list. The types up to NumPy's float64 go by their `dtype.num`. */
+enum { FF_ULONG = 8, FF_ULONGLONG = 10, FF_FLOAT32, FF_FLOAT64 };
+enum { FF_PYTHON_BOOL = 13, FF_PYTHON_INT, FF_PYTHON_FLOAT, FF_NUMBER_TYPES };
+typedef struct {
+    union { int64_t integer; double real; };
+    int64_t type;
+} ff_number;
+
+/* The `data` of a list's cell, if not NULL. Items are tuples of `width` numbers; for 0, bare ones. */
+typedef struct {
+    ff_number *items;
+    int64_t length, capacity, width;
+} ff_list;
+
+/* A store that Python has yet to see, if `target` is not NULL. It holds its cells. */
+typedef struct ff_store {
+    ff_cell *target;
+    ff_word value;
+    struct ff_store *next;
+} ff_store;
+
+/* A random generator that may be drawn from, if `object` is not NULL. */
+typedef struct {
+    char *object;
+    ff_cell *owner;
+    struct { /* NumPy's bitgen_t */
+        void *state;
+        uint64_t (*next_uint64)(void *);
+        uint32_t (*next_uint32)(void *);
+        double (*next_double)(void *);
+    } *bits;
+    void *routine; /* NumPy's own, for the distribution */
+} ff_stream;
 
 typedef int (*ff_task)(void *arguments, int64_t chunk);
 typedef int (*ff_framed_task)(ff_frame *frame, void *arguments, int64_t chunk);
@@ -56,8 +91,8 @@ typedef struct {
     int (*call)(ff_frame *, int site, int status, ff_word *results, ...);
     void (*leave)(ff_frame *, int site, int status, ...);
     void (*reject)(ff_frame *, int site, const ff_word *results);
-    /* Lets other threads and signal handlers run. If it is not zero, return at once. */
-    int (*poll)(ff_frame *);
+    /* Lets other threads and signal handlers run, ahead of some work. If not zero, return at once. */
+    int (*poll)(ff_frame *, int64_t work);
 
     /* `shape` is the batch axes, then m, k and n; `strides` holds those of a, b and the result. */
     int (*matmul)(int type, void *a, void *b, void *result, int batch_axes, const int64_t *shape,
@@ -70,9 +105,17 @@ typedef struct {
     int (*thread_count)(void);
     void *(*malloc)(int64_t bytes);
     void (*free)(void *);
+
+    /* Where these give NULL, 0 for a stream or -1 for a length, Python must make the call. */
+    ff_list *(*open_list)(ff_frame *, ff_cell *, int width); /* with room for another item */
+    const ff_number *(*peek)(ff_frame *, ff_cell *, int width, int64_t index, ff_number *room);
+    int64_t (*length)(ff_frame *, ff_cell *); /* of a list whose `data` is NULL */
+    int (*open_stream)(ff_frame *, ff_stream *, ff_cell *owner);
+    int (*open_store)(ff_frame *, ff_store *, ff_cell *target); /* if not zero, return at once */
 } ff_engine_table;
 
-typedef int (*ff_entry)(const ff_engine_table *, ff_frame *, const ff_word *inputs);
+typedef int (*ff_entry)(const ff_engine_table *, ff_frame *, const ff_word *inputs, ff_store *,
+                        ff_stream *);
 
 #ifndef FF_ENGINE
 __attribute__((weak, visibility("hidden"))) const ff_engine_table *ff_engine;

@@ -51,7 +51,9 @@ static ff_word unbox_scalar(PyArray_Descr *dtype, PyObject *scalar)
         return (ff_word){.parts = {raw.f4[0], raw.f4[1]}};
     }
     npy_intp size = PyDataType_ELSIZE(dtype);
-    return (ff_word){size == 1 ? raw.i1 : size == 2 ? raw.i2 : size == 4 ? raw.i4 : raw.i8};
+    int64_t integer = size == 1 ? raw.i1 : size == 2 ? raw.i2 : size == 4 ? raw.i4 : raw.i8;
+    bool is_short_unsigned = PyTypeNum_ISUNSIGNED(dtype->type_num) && size < 8;
+    return (ff_word){is_short_unsigned ? integer & ((INT64_C(1) << 8 * size) - 1) : integer};
 }
 
 static PyObject *wrap(const ff_cell *cell, void *data)
@@ -104,6 +106,8 @@ static PyObject *object_of(ff_cell *cell)
         return Py_None;
     if (!cell->object)
         cell->object = cell->base ? make_view(cell) : make_owner(cell);
+    else if (cell->storage == STORAGE_OWNED && list_spill(cell) < 0)
+        return NULL;
     return cell->object;
 }
 

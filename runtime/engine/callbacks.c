@@ -3,7 +3,7 @@
 
 enum {
     FLOAT_ERRORS = FF_DIVIDE | FF_OVERFLOW | FF_UNDERFLOW | FF_INVALID,
-    CALLS_PER_CLOCK = 256,
+    MOST_WORK_UNDER_GIL = 16 * FF_FUEL,
     /* Both are above Python's switch interval, after which a waiting thread insists on the GIL. */
     LONGEST_HOLD = 10 * 1000 * 1000,
     LONGEST_DEAFNESS = 100 * 1000 * 1000,
@@ -18,17 +18,30 @@ static bool turn_is_due(ff_frame *frame, int64_t period)
     return due;
 }
 
-int callback_poll(ff_frame *frame)
+/* Before any Python code runs. */
+static int yield_to_python(ff_frame *frame)
+{
+    hold_gil(frame);
+    streams_close(frame);
+    return stores_settle(frame);
+}
+
+/* A loop that keeps needing the GIL keeps it for a turn, since getting it back can take as long. */
+int callback_poll(ff_frame *frame, int64_t work)
 {
     if (frame->job)
         return task_poll(frame->job);
-    if (turn_is_due(frame, LONGEST_DEAFNESS)) {
-        hold_gil(frame);
-        if (PyErr_CheckSignals() < 0)
+    bool keeps = (frame->needed_gil || frame->has_open_streams) && work < MOST_WORK_UNDER_GIL;
+    if (turn_is_due(frame, keeps ? LONGEST_HOLD : LONGEST_DEAFNESS)) {
+        if (yield_to_python(frame) < 0 || PyErr_CheckSignals() < 0)
             return -1;
+        keeps = false;
     }
-    if (!frame->detached)
+    if (!keeps && !frame->detached) {
+        streams_close(frame);
         frame->detached = PyEval_SaveThread();
+    }
+    frame->needed_gil = false;
     return 0;
 }
 
@@ -77,11 +90,7 @@ static int receive(ff_frame *frame, const Formats *formats, PyObject *returned, 
 int callback_call(ff_frame *frame, int site_index, int status, ff_word *results, ...)
 {
     const Site *site = &frame->function->sites[site_index];
-    if (++frame->calls % CALLS_PER_CLOCK == 0 && !frame->detached &&
-        turn_is_due(frame, LONGEST_HOLD))
-        frame->detached = PyEval_SaveThread();
-    hold_gil(frame);
-    if (issue_warnings(status) < 0 || PyErr_CheckSignals() < 0)
+    if (yield_to_python(frame) < 0 || issue_warnings(status) < 0 || PyErr_CheckSignals() < 0)
         return fail_with_error(frame);
 
     PyObject *room[1 + site->operands.count], **arguments = room + 1, *returned = NULL;
@@ -121,8 +130,8 @@ void callback_reject(ff_frame *frame, int site_index, const ff_word *results)
 void callback_leave(ff_frame *frame, int site_index, int status, ...)
 {
     const Site *site = &frame->function->sites[site_index];
-    hold_gil(frame);
-    if ((frame->outcome != CHECK_FAILED && !frame->pending) || issue_warnings(status) < 0)
+    bool has_error = frame->outcome != CHECK_FAILED && !frame->pending;
+    if (has_error || yield_to_python(frame) < 0 || issue_warnings(status) < 0)
         return;
     Py_ssize_t count = site->operands.count;
     Py_ssize_t total = count + (frame->pending ? PyTuple_GET_SIZE(frame->pending) : 0);

@@ -56,10 +56,15 @@ void cell_destroy(ff_frame *frame, ff_cell *cell)
         hold_gil(frame);
         Py_DECREF(cell->object);
     }
-    if (cell->base && --cell->base->references == 0)
-        cell_destroy(frame, cell->base);
+    cell_release(frame, cell->base);
     *cell = (ff_cell){.base = frame->free_cells};
     frame->free_cells = cell;
+}
+
+void cell_release(ff_frame *frame, ff_cell *cell)
+{
+    if (cell && --cell->references == 0)
+        cell_destroy(frame, cell);
 }
 
 static ff_cell *new_array(ff_frame *frame, int format_index, void *data, va_list *dims)

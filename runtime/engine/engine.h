@@ -51,6 +51,19 @@ typedef struct {
     Formats results;
 } Site;
 
+/* The call that an `ff_store` stands for. Equal keys have equal numbers. */
+typedef struct {
+    const Site *site;
+    Py_ssize_t key;
+} Deferral;
+
+/* What an `ff_stream` is opened from. `generator` is for one that has no cell. */
+typedef struct {
+    PyObject *generator;
+    int is_numpy;
+    void *routine;
+} Draw;
+
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
@@ -61,6 +74,10 @@ typedef struct {
     Site *sites;
     Py_ssize_t site_count;
     Formats inputs;
+    Deferral *deferrals;
+    Py_ssize_t deferral_count;
+    Draw *draws;
+    Py_ssize_t draw_count;
     Py_ssize_t cell_count;
     size_t cell_size;
 } Function;
@@ -84,7 +101,10 @@ struct ff_frame {
     ff_cell *free_cells;
     void *spares[SPARE_BLOCKS]; /* small blocks, recycled without the allocator's lock */
     int spare_count;
-    unsigned calls;
+    ff_store *stores, *first_store;
+    ff_stream *streams;
+    bool has_open_streams;
+    bool needed_gil; /* since the last poll */
     int64_t last_turn; /* when other threads and signal handlers last had theirs */
     Outcome outcome;
     PyObject *pending; /* a tuple of what a failed call raised or returned */
@@ -110,6 +130,7 @@ static inline void spin_pause(void)
 
 static inline void hold_gil(ff_frame *frame)
 {
+    frame->needed_gil = true;
     if (frame->detached) {
         PyEval_RestoreThread(frame->detached);
         frame->detached = NULL;
@@ -140,7 +161,24 @@ ff_cell *cell_allocate(ff_frame *frame, int format, ...);
 ff_cell *cell_view(ff_frame *frame, int format, ff_cell *base, void *data, ...);
 ff_cell *cell_borrow(ff_frame *frame, int format, void *data, ...);
 void cell_destroy(ff_frame *frame, ff_cell *cell);
+void cell_release(ff_frame *frame, ff_cell *cell);
 int64_t cell_bytes(const ff_cell *cell);
+
+/* lists.c */
+int lists_init(void);
+ff_list *list_open(ff_frame *frame, ff_cell *cell, int width);
+const ff_number *list_peek(ff_frame *frame, ff_cell *cell, int width, int64_t index, ff_number *room);
+int64_t list_length(ff_frame *frame, ff_cell *cell);
+int list_spill(ff_cell *cell);
+
+/* stores.c */
+int store_open(ff_frame *frame, ff_store *store, ff_cell *target);
+int stores_settle(ff_frame *frame);
+
+/* streams.c */
+int streams_init(void);
+int stream_open(ff_frame *frame, ff_stream *stream, ff_cell *owner);
+void streams_close(ff_frame *frame);
 
 /* tasks.c */
 int run_framed(ff_frame *frame, ff_framed_task task, void *arguments, int64_t count);
@@ -155,7 +193,7 @@ bool unbox(ff_frame *frame, const Format *format, PyObject *object, ff_word *wor
 int callback_call(ff_frame *frame, int site, int status, ff_word *results, ...);
 void callback_leave(ff_frame *frame, int site, int status, ...);
 void callback_reject(ff_frame *frame, int site, const ff_word *results);
-int callback_poll(ff_frame *frame);
+int callback_poll(ff_frame *frame, int64_t work);
 
 /* matmul.c */
 int matmul_init(void);

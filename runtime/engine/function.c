@@ -16,6 +16,11 @@ static const ff_engine_table ENGINE = {
     .thread_count = pool_thread_count,
     .malloc = block_allocate,
     .free = block_free,
+    .open_list = list_open,
+    .peek = list_peek,
+    .length = list_length,
+    .open_stream = stream_open,
+    .open_store = store_open,
 };
 
 static const char *const RESUME_FUNCTIONS[] = {
@@ -50,9 +55,15 @@ static PyObject *function_call(PyObject *callable, PyObject *const *arguments, s
     while (unboxed < count &&
            unbox(&frame, self->inputs.items[unboxed], arguments[unboxed], &inputs[unboxed]))
         unboxed++;
+    ff_store stores[self->deferral_count + 1];
+    ff_stream streams[self->draw_count + 1];
+    frame.stores = memset(stores, 0, sizeof stores);
+    frame.streams = memset(streams, 0, sizeof streams);
     if (unboxed == count)
-        self->entry(&ENGINE, &frame, inputs);
+        self->entry(&ENGINE, &frame, inputs, stores, streams);
     hold_gil(&frame);
+    if (frame.first_store && !PyErr_Occurred()) /* memory ran out */
+        stores_settle(&frame);
     frame_close(&frame, room);
     Py_XDECREF(frame.pending);
 
@@ -119,6 +130,36 @@ static bool parse_sites(Function *self, PyObject *sites)
     return true;
 }
 
+static bool parse_deferrals(Function *self, PyObject *deferrals)
+{
+    if (!(self->deferrals = new_table(deferrals, sizeof(Deferral))))
+        return false;
+    for (; self->deferral_count < PyTuple_GET_SIZE(deferrals); self->deferral_count++) {
+        Deferral *deferral = &self->deferrals[self->deferral_count];
+        Py_ssize_t site;
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(deferrals, self->deferral_count), "nn", &site,
+                              &deferral->key))
+            return false;
+        deferral->site = &self->sites[site];
+    }
+    return true;
+}
+
+static bool parse_draws(Function *self, PyObject *draws)
+{
+    if (!(self->draws = new_table(draws, sizeof(Draw))))
+        return false;
+    for (; self->draw_count < PyTuple_GET_SIZE(draws); self->draw_count++) {
+        Draw *draw = &self->draws[self->draw_count];
+        unsigned long long routine;
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(draws, self->draw_count), "OpK", &draw->generator,
+                              &draw->is_numpy, &routine))
+            return false;
+        draw->routine = (void *)(uintptr_t)routine;
+    }
+    return true;
+}
+
 static PyObject *function_new(PyTypeObject *type, PyObject *description, PyObject *keywords)
 {
     Function *self = (Function *)type->tp_alloc(type, 0);
@@ -127,12 +168,13 @@ static PyObject *function_new(PyTypeObject *type, PyObject *description, PyObjec
     self->vectorcall = function_call;
     self->description = Py_NewRef(description);
     unsigned long long address;
-    PyObject *formats, *inputs, *sites, *owner;
-    if (!PyArg_ParseTuple(description, "KO!O!O!nOO", &address, &PyTuple_Type, &formats,
+    PyObject *formats, *inputs, *sites, *owner, *deferrals, *draws;
+    if (!PyArg_ParseTuple(description, "KO!O!O!nOOO!O!", &address, &PyTuple_Type, &formats,
                           &PyTuple_Type, &inputs, &PyTuple_Type, &sites, &self->cell_count,
-                          &self->replay, &owner) ||
+                          &self->replay, &owner, &PyTuple_Type, &deferrals, &PyTuple_Type, &draws) ||
         !parse_formats(self, formats) || !parse_indices(self, inputs, &self->inputs) ||
-        !parse_sites(self, sites)) {
+        !parse_sites(self, sites) || !parse_deferrals(self, deferrals) ||
+        !parse_draws(self, draws)) {
         Py_DECREF(self);
         return NULL;
     }
@@ -154,6 +196,8 @@ static void function_dealloc(Function *self)
         PyMem_Free(self->sites[index].results.items);
     }
     PyMem_Free(self->sites);
+    PyMem_Free(self->deferrals);
+    PyMem_Free(self->draws);
     PyMem_Free(self->inputs.items);
     PyMem_Free(self->formats);
     Py_XDECREF(self->description);
@@ -163,7 +207,7 @@ static void function_dealloc(Function *self)
 PyTypeObject FunctionType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "framefuse.runtime._engine.Function",
-    .tp_doc = "Function(address, formats, inputs, sites, cell_count, replay, owner)",
+    .tp_doc = "Function(address, formats, inputs, sites, cell_count, replay, owner, deferrals, draws)",
     .tp_basicsize = sizeof(Function),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_new = function_new,

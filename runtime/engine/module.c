@@ -39,7 +39,7 @@ static struct PyModuleDef MODULE = {
 PyMODINIT_FUNC PyInit__engine(void)
 {
     if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0 || memory_init() < 0 ||
-        pool_init() < 0 || matmul_init() < 0)
+        pool_init() < 0 || matmul_init() < 0 || lists_init() < 0 || streams_init() < 0)
         return NULL;
     PyObject *module = PyModule_Create(&MODULE);
     if (!module || PyModule_AddType(module, &FunctionType) < 0 ||

@@ -15,7 +15,7 @@ typedef struct Job {
 int task_poll(Job *job)
 {
     bool is_caller = pthread_equal(job->caller, pthread_self());
-    if (is_caller && !(job->trouble & FF_STOPPED) && callback_poll(job->frame))
+    if (is_caller && !(job->trouble & FF_STOPPED) && callback_poll(job->frame, INT64_MAX))
         job->trouble |= FF_STOPPED;
     return job->trouble;
 }

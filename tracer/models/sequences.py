@@ -7,11 +7,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from framefuse.graph import sizes
-from framefuse.graph.types import INT, ScalarType
+from framefuse.graph.types import INT
 from framefuse.runtime.sources import Attribute
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
+from framefuse.tracer.dialects import NUMPY
 from framefuse.tracer.models import items, iteration, numeric, open_lists, polyfills, tables
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.operators import identical
@@ -70,12 +73,12 @@ def _slice(cx: Context, *parts: Variable) -> Variable:
 
 
 def collect_first(
-    cx: Context, function: Any, args: Sequence[Variable], position: int, kwargs: Any = {}
+    cx: Context, function: Any, args: Sequence[Variable], position: int, kwargs: Any = None
 ) -> Outcome:
     """Make the call again once the iterable among its arguments has been run into a list."""
     iteration.require_iterable(cx, args[position])
     before, after = Tuple(tuple(args[:position])), Tuple(tuple(args[position + 1 :]))
-    named = tables.new_dict(cx, kwargs)
+    named = tables.new_dict(cx, kwargs or {})
     return inline_ours(cx, polyfills.with_items, function, args[position], before, after, named)
 
 
@@ -84,12 +87,21 @@ def _convert(cx: Context, cls: type, iterable: Variable = Tuple(())) -> Outcome:
     iterable = cx.resolve(iterable)
     if cls is tuple and isinstance(iterable, Tuple) and iterable.form is None:
         return iterable
+    if cls is list and (made := open_lists.copied(cx, iterable)):
+        return made
     if open_lists.is_open(cx, iterable) or numeric.is_opaque(iterable):
         return numeric.library_call(cx, cls, [iterable], {})
     found = iteration.all_items(cx, iterable)
     if found is None:
         return collect_first(cx, cls, [iterable], 0)
     return Tuple(tuple(found)) if cls is tuple else items.new_list(cx, found)
+
+
+@models(np.ndarray.tolist)
+def _array_to_list(cx: Context, array: Variable) -> Variable:
+    array = cx.resolve(array)
+    made = open_lists.from_vector(cx, array) if numeric.is_array(array) else None
+    return made or numeric.call(cx, NUMPY, np.ndarray.tolist, [array], {})
 
 
 @models(tuple.__new__)
@@ -192,11 +204,10 @@ def _change(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
         raise LeaveToRaise
     stored = items.stored_items(cx, target)
     if isinstance(stored, Suffix) and method is list.append and len(args) == 1:
-        cx.write(target, method, *args)
-        cx.path.set_field(target, Field.ITEMS, stored.with_parts((*stored.parts, *args)))
+        open_lists.append(cx, target, *args)
         return NONE
     kinds = _CHANGING[method.__name__]
-    if target.cls is list and "s" not in kinds and method is not list.append:
+    if target.cls in open_lists.OPENING and "s" not in kinds and method is not list.append:
         is_by_data = kinds[:1] == "k" and any(_comes_from_data(cx, cx.resolve(a)) for a in args[:1])
         if is_by_data or open_lists.is_open(cx, target):
             return open_lists.change(cx, method, target, args)
@@ -253,7 +264,8 @@ def _extend_in_place(cx: Context, target: Variable, more: Variable) -> Outcome:
 
 @models(list.copy)
 def _copy(cx: Context, target: Variable) -> Variable:
-    return items.new_list(cx, items.sequence_items(cx, target))
+    made = open_lists.copied(cx, cx.resolve(target))
+    return made or items.new_list(cx, items.sequence_items(cx, target))
 
 
 @models_each(*methods((tuple, list), "__add__ __mul__ __rmul__"))
@@ -261,6 +273,8 @@ def _join_or_repeat(cx: Context, method: Any, sequence: Variable, other: Variabl
     found = items.sequence_items(cx, sequence)
     if method.__name__ == "__add__":
         joined = found + items.sequence_items(cx, other)
+    elif method.__objclass__ is list and (made := open_lists.repeated(cx, found, other)):
+        return made
     elif len(found) * (times := cx.constant(other)) > iteration.LONGEST_CONTAINER:
         raise GraphBreak("a very long list is built", "use an array")
     else:
@@ -310,36 +324,3 @@ def _search(cx: Context, method: Any, sequence: Variable, item: Variable) -> Out
         raise GraphBreak(f"{method.__name__} is called on a subclass")
     items.sequence_items(cx, sequence)
     return inline_ours(cx, _SEARCHES[method.__name__], sequence, item)
-
-
-@models(list.sort)
-def _sort_in_place(cx: Context, target: Variable, **options: Variable) -> Outcome:
-    items.sequence_items(cx, target)
-    return inline_ours(cx, polyfills.sort_in_place, target, **options)
-
-
-@models(sorted)
-def _sorted(cx: Context, iterable: Variable, **options: Variable) -> Outcome:
-    if open_lists.is_open(cx, cx.resolve(iterable)) or numeric.is_opaque(cx.resolve(iterable)):
-        return numeric.library_call(cx, sorted, [iterable], options)
-    iteration.require_iterable(cx, iterable)
-    return inline_ours(cx, polyfills.sort, iterable, **options)
-
-
-@models(polyfills.arranged)
-def _arranged(cx: Context, unsorted: Variable, keys: Variable, reverse: Variable) -> Variable:
-    found = items.sequence_items(cx, unsorted)
-    kind = open_lists.common_type(cx, [Tuple(found)])
-    if cx.resolve(keys) is cx.resolve(unsorted) and isinstance(kind, ScalarType):
-        if not cx.is_static(Tuple(found)):
-            options = {"reverse": cx.constant(reverse)}
-            numbers = numeric.operand(cx, Tuple(found))
-            return cx.wrap(cx.builder.library_call(sorted, [numbers], options, [kind] * len(found)))
-    ranks = [cx.constant(key) for key in items.sequence_items(cx, keys)]
-    if not all(map(cx.is_static, map(cx.wrap, ranks))):
-        raise GraphBreak("objects are sorted by their own comparisons")
-    try:
-        order = sorted(range(len(found)), key=ranks.__getitem__, reverse=cx.constant(reverse))
-    except TypeError:
-        raise LeaveToRaise from None
-    return items.new_list(cx, [found[index] for index in order])

@@ -19,7 +19,11 @@ def write_empty(out: Writer, node: Node) -> None:
         name = out.program.fresh("v")
         out.line(f"{kernels.c_type(array.type.dtype)} {name}[{elements}];")
         out.scope[array] = Variable(name, c_type(array))
-        return
+    else:
+        allocate(out, array)
+
+
+def allocate(out: Writer, array: Value) -> None:
     arguments = ["frame", str(out.program.sites.format(array)), *out.dims(array)]
     cell = out.define_cell(array, f"ff_engine->allocate({', '.join(arguments)})")
     out.line(f"if (FF_RARELY(!{cell})) return FF_NO_MEMORY;")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from framefuse.backends.c.host.writer import INDEX, FloatErrors, Writer, c_type
+from framefuse.backends.c.host.writer import INDEX, FloatErrors, Writer, c_type, dtype_of
 from framefuse.graph import sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import Symbol
@@ -29,19 +29,23 @@ def identity(out: Writer, value: Value) -> str:
 
 def _arguments(out: Writer, operands: Sequence[Any]) -> str:
     """The values among the operands, widened as `ff_word` describes; each after a comma."""
-    texts = []
+    texts: list[str] = []
     for value in (operand for operand in operands if isinstance(operand, Value)):
-        if not isinstance(value.type, ScalarType):
-            texts.append(identity(out, value))
-        elif value.type.dtype.kind == "c":
-            texts += [f"{out.name(value)}.re", f"{out.name(value)}.im"]
-        else:
-            texts.append(out.name(value) if _is_real(value) else f"({INDEX}){out.name(value)}")
+        is_scalar = isinstance(value.type, ScalarType)
+        texts += word_members(out, value).values() if is_scalar else [identity(out, value)]
     return "".join(f", {text}" for text in texts)
 
 
-def _is_real(scalar: Value) -> bool:
-    return scalar.type.dtype.char in "fd"
+def word_members(out: Writer, scalar: Any) -> dict[str, str]:
+    """What each member of an `ff_word` that holds the scalar is set to."""
+    text = out.scalar(scalar)
+    if dtype_of(scalar).kind == "c":
+        return {"parts[0]": f"{text}.re", "parts[1]": f"{text}.im"}
+    return {"real": text} if _is_real(scalar) else {"integer": f"({INDEX}){text}"}
+
+
+def _is_real(scalar: Any) -> bool:
+    return dtype_of(scalar).char in "fd"
 
 
 def unpack(out: Writer, values: Sequence[Value], words: str) -> None:

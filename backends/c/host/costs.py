@@ -12,7 +12,7 @@ from framefuse.graph.ir import Node, Region, Value
 from framefuse.graph.sizes import Size
 
 FUEL = 1 << 16  # as in the engine: the work between two polls
-_LIBM_COST = 20
+_COSTS = {python_ops.LIBM: 20, ops.CALL: 100}
 _USUAL_PASSES = 16  # of a loop whose trip count is not known in advance
 
 
@@ -53,7 +53,7 @@ def pass_cost(region: Region | None) -> int:
 
 
 def _own_cost(node: Node) -> int:
-    return _LIBM_COST if node.op is python_ops.LIBM else 1
+    return _COSTS.get(node.op, 1)
 
 
 def likely_work(node: Node, is_known: Callable[[sizes.Symbol], bool]) -> Size:

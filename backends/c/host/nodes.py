@@ -5,20 +5,26 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from framefuse.backends.c.host import arrays, boundary, control, indices, loops, scalars
+from framefuse.backends.c.host import arrays, boundary, control, indices, loops, scalars, shortcuts
 from framefuse.backends.c.host.program import ENTRY, Program
 from framefuse.backends.c.host.writer import Variable, Writer, c_type
 from framefuse.backends.plan import ops as plan_ops
 from framefuse.graph import ops, python_ops
 from framefuse.graph.ir import Node
 
+_PARAMETERS = {
+    "frame": "ff_frame *frame",
+    "inputs": "const ff_word *inputs",
+    "stores": "ff_store *stores",
+    "streams": "ff_stream *streams",
+}
 _WRITERS: dict[ops.Op | ops.Kind, Callable[[Writer, Node], None]] = {
     ops.BLOCK: control.write_block,
     ops.IF: control.write_if,
     ops.JUMP: control.write_jump,
     ops.LOOP: loops.write_loop,
     ops.EXIT: boundary.write_exit,
-    ops.CALL: boundary.write_call,
+    ops.CALL: shortcuts.write_call,
     ops.EMPTY: arrays.write_empty,
     ops.MATMUL: arrays.write_matmul,
     ops.Kind.VIEW: arrays.write_view,
@@ -48,7 +54,7 @@ def write_node(out: Writer, node: Node) -> None:
 def write_entry(program: Program) -> None:
     """The body is a function of its own, since only parameters are trusted to be `restrict`."""
     out, inputs = Writer(program, write_node), program.graph.inputs
-    parameters, arguments = ["ff_frame *frame", "const ff_word *inputs"], ["frame", "inputs"]
+    parameters, arguments = list(_PARAMETERS.values()), list(_PARAMETERS)
     for position, value in enumerate(inputs):
         if value in program.unaliased:
             variable = out.scope[value] = Variable(program.fresh("v"), c_type(value))
@@ -66,7 +72,7 @@ def write_entry(program: Program) -> None:
         f"static __attribute__((noinline)) int run({', '.join(parameters)}) {{",
         *out.lines,
         "}\n",
-        f"int {ENTRY}(const ff_engine_table *engine, ff_frame *frame, const ff_word *inputs) {{",
+        f"int {ENTRY}(const ff_engine_table *engine, {', '.join(_PARAMETERS.values())}) {{",
         "  ff_engine = engine;",
         f"  return run({', '.join(arguments)});",
         "}\n",

@@ -95,7 +95,7 @@ class Program:
     @property
     def cell_count(self) -> int:
         """The most cells in use at once. A view's cell keeps one more alive, that of its base."""
-        return len(self.graph.inputs) + 2 * (len(self.lifetimes.held) + self.sites.most_operands)
+        return len(self.graph.inputs) + 2 * (len(self.lifetimes.held) + self.sites.most_held)
 
     def kernel(self, kernel: Kernel, *, serial: bool) -> tuple[str, kernels.KernelCode]:
         """The name and code of a kernel. It is defined on first use, and equal ones only once."""

@@ -28,6 +28,8 @@ class Sites:
         self._formats: list[Format] = []
         self._positions: dict[tuple[int, int, int, bool], int] = {}
         self._sites: list[tuple[Any, tuple[int, ...], tuple[int, ...]]] = []
+        self._deferrals: dict[tuple[Any, Value, str, int], tuple[int, int]] = {}
+        self._draws: list[tuple[Any, bool, int]] = []
         self._inputs = tuple(map(self.format, inputs))
 
     def format(self, item: Any) -> int:
@@ -55,17 +57,33 @@ class Sites:
         operands = node.operands()
         return self.add(replay.call_function(node), operands, node.results), operands
 
+    def defer(self, setter: Any, target: Value, key: str, value: Value) -> int:
+        """The position of the `ff_store` for `setter(target, key, value)`."""
+        described = setter, target, key, self.format(value)
+        if described not in self._deferrals:
+            keys = [other for _, _, other, _ in (*self._deferrals, described)]
+            self._deferrals[described] = self.add(setter, (target, key, value)), keys.index(key)
+        return list(self._deferrals).index(described)
+
+    def stream(self, generator: Any, is_numpy: bool, routine: int) -> int:
+        """The position of a new `ff_stream`. `generator` is None for one that has a cell."""
+        self._draws.append((generator, is_numpy, routine))
+        return len(self._draws) - 1
+
     @property
-    def most_operands(self) -> int:
-        return max((len(operands) for _, operands, _ in self._sites), default=0)
+    def most_held(self) -> int:
+        """The values that the sites may keep in cells at one time."""
+        passed = max((len(operands) for _, operands, _ in self._sites), default=0)
+        return passed + 2 * len(self._deferrals)
 
     def function(
         self, address: int, cell_count: int, fallback: Graph, library: object
     ) -> Callable[..., tuple[Any, ...]]:
         """`fallback` runs when an input does not fit its format, as a very large int does not."""
         formats, sites = tuple(self._formats), tuple(self._sites)
+        slots = tuple(self._deferrals.values()), tuple(self._draws)
         return _engine.Function(
-            address, formats, self._inputs, sites, cell_count, fallback, library
+            address, formats, self._inputs, sites, cell_count, fallback, library, *slots
         )
 
 

@@ -65,8 +65,8 @@ class Stopwatch:
         """The seconds and the runs so far, of each step that has run."""
         table = ctypes.c_int64 * 2 * (len(self._steps) + 1)
         totals = table.from_address(library.address(_TOTALS))
-        rows = ((node, *totals[step]) for node, step in self._steps.items())
-        return {node: (nanoseconds / 1e9, runs) for node, nanoseconds, runs in rows if runs}
+        rows = ((node, totals[step]) for node, step in self._steps.items())
+        return {node: (nanoseconds / 1e9, runs) for node, (nanoseconds, runs) in rows if runs}
 
 
 def _is_large(node: Node) -> bool:

@@ -9,6 +9,12 @@ FF_INLINE void ff_release(ff_frame *frame, ff_cell *cell) {
   if (cell && --cell->references == 0) ff_engine->destroy(frame, cell);
 }
 
+FF_INLINE void ff_replace(ff_frame *frame, ff_cell **place, ff_cell *cell) {
+  ff_cell *old = *place;
+  *place = ff_retain(cell);
+  ff_release(frame, old);
+}
+
 /* The same pointer, which the compiler may take to be the only one to its memory. */
 static __attribute__((malloc, noinline, unused)) void *ff_unaliased(void *data) {
   __asm__("" : "+r"(data));
@@ -16,8 +22,9 @@ static __attribute__((malloc, noinline, unused)) void *ff_unaliased(void *data) 
 }
 
 FF_INLINE int ff_refuel(ff_frame *frame, int64_t *fuel) {
+  int64_t work = -*fuel;
   *fuel = FF_FUEL;
-  return ff_engine->poll(frame);
+  return ff_engine->poll(frame, work);
 }
 
 /* Each of the next six stores a result, and returns whether it failed. This one is for a constant

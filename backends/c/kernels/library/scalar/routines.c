@@ -2,7 +2,6 @@
 
 // for i8 i16 i32 i64 u8 u16 u32 u64 f32 f64
 
-/* It probes the elements that NumPy does, so the two agree even if these are out of order. */
 FF_INLINE _Bool ff_search_T(const T *x, int64_t stride, int64_t count, T key, _Bool is_right,
                             int64_t *result) {
   int64_t low = 0, high = count;
@@ -61,7 +60,6 @@ static _Bool ff_median_T(const T *x, int64_t down, int64_t rows, int64_t across,
   return __builtin_isfinite(*result);
 }
 
-/* Only for points that are in order beside the one found; NumPy's search depends on the others. */
 FF_INLINE _Bool ff_interpolate(double x, const double *xs, int64_t x_stride, int64_t count,
                                const double *ys, int64_t y_stride, int64_t y_count, double *result) {
   int64_t next;

@@ -1,0 +1,223 @@
+"""Draws of single random numbers in a loop, from the generator's own state.
+
+`numpy.random.Generator` exports its distributions to C, so those are called. The streams of
+`RandomState` and of Python's `random` are frozen, so theirs are written out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import platform
+import random
+import struct
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framefuse.backends.c.host.shortcuts import arguments
+from framefuse.backends.c.host.shortcuts.arguments import REQUIRED, Shortcut
+from framefuse.backends.c.host.writer import INDEX, Writer, c_type
+from framefuse.graph.ir import Node, Value
+
+
+class _Distribution(NamedTuple):
+    """C text over the parameters, `{stream}`, `{state}` and `{routine}`.
+
+    holds: when Python would not raise.
+    routine: the C function of NumPy's that it needs.
+    """
+
+    parameters: dict[str, Any]
+    draw: str
+    holds: str = "1"
+    routine: str = ""
+    is_integral: bool = False  # its parameters are ints
+
+
+def _exported(name: str, holds: str = "1", returns: str = "double", **parameters: Any) -> Any:
+    signature = ", ".join(["void *", *["double"] * len(parameters)])
+    passed = ", ".join(["{stream}->bits", *(f"{{{name}}}" for name in parameters)])
+    draw = f"(({returns} (*)({signature})){{stream}}->routine)({passed})"
+    return _Distribution(parameters, draw, holds, f"random_{name}")
+
+
+def _integers(*, is_masked: bool) -> _Distribution:
+    draw = f"ff_draw_integer({{stream}}, {{low}}, {{high}}, {int(is_masked)})"
+    parameters = {"low": REQUIRED, "high": None}
+    return _Distribution(parameters, draw, "{low} < {high}", "random_bounded_uint64_fill", True)
+
+
+_UNIT = _Distribution({}, "ff_draw_unit({stream})")
+_SPREAD: dict[str, Any] = {"loc": 0.0, "scale": 1.0}
+_HAS_SCALE = "{scale} > 0"
+_HAS_RANGE = "{high} - {low} > 0 && __builtin_isfinite({high} - {low})"
+_GAUSS = "ff_draw_gauss({stream}, {state})"
+_EXPONENTIAL = "-__builtin_log(1 - ff_draw_unit({stream}))"
+_SHARED = {
+    "random": _UNIT,
+    "poisson": _exported("poisson", "{lam} >= 0 && {lam} < 1e18", INDEX, lam=1.0),
+    "laplace": _exported("laplace", _HAS_SCALE, **_SPREAD),
+    "logistic": _exported("logistic", _HAS_SCALE, **_SPREAD),
+    "gumbel": _exported("gumbel", _HAS_SCALE, **_SPREAD),
+    "uniform": _Distribution(
+        {"low": 0.0, "high": 1.0},
+        "((double (*)(void *, double, double)){stream}->routine)"
+        "({stream}->bits, {low}, {high} - {low})",
+        _HAS_RANGE,
+        "random_uniform",
+    ),
+}
+_GENERATOR = {
+    **_SHARED,
+    "integers": _integers(is_masked=False),
+    "standard_normal": _exported("standard_normal"),
+    "standard_exponential": _exported("standard_exponential"),
+    "normal": _exported("normal", _HAS_SCALE, **_SPREAD),
+    "lognormal": _exported("lognormal", "{sigma} > 0", mean=0.0, sigma=1.0),
+    "exponential": _exported("exponential", _HAS_SCALE, scale=1.0),
+    "gamma": _exported("gamma", "{shape} > 0 && {scale} > 0", shape=REQUIRED, scale=1.0),
+    "beta": _exported("beta", "{a} > 0 && {b} > 0", a=REQUIRED, b=REQUIRED),
+    "chisquare": _exported("chisquare", "{df} > 0", df=REQUIRED),
+    "standard_t": _exported("standard_t", "{df} > 0", df=REQUIRED),
+    "geometric": _exported("geometric", "{p} > 0 && {p} <= 1", INDEX, p=REQUIRED),
+}
+_RANDOM_STATE = {
+    **_SHARED,
+    **dict.fromkeys(["rand", "random_sample"], _UNIT),
+    "randint": _integers(is_masked=True),
+    "standard_exponential": _Distribution({}, _EXPONENTIAL),
+    "exponential": _Distribution({"scale": 1.0}, f"{{scale}} * {_EXPONENTIAL}", _HAS_SCALE),
+}
+# Elsewhere NumPy's own build may have fused these products and sums.
+if platform.machine() == "x86_64":
+    _RANDOM_STATE |= {
+        **dict.fromkeys(["randn", "standard_normal"], _Distribution({}, _GAUSS)),
+        "normal": _Distribution(_SPREAD, f"{{loc}} + {{scale}} * {_GAUSS}", _HAS_SCALE),
+        "lognormal": _Distribution(
+            {"mean": 0.0, "sigma": 1.0},
+            f"__builtin_exp({{mean}} + {{sigma}} * {_GAUSS})",
+            "{sigma} > 0",
+        ),
+    }
+_TWISTED = "ff_twister_unit({state})"
+_PYTHON = {
+    "random": _Distribution({}, _TWISTED),
+    "uniform": _Distribution(
+        {"a": REQUIRED, "b": REQUIRED},
+        f"{{a}} + ({{b}} - {{a}}) * {_TWISTED}",
+        "__builtin_fabs({a}) < 0x1p52 && __builtin_fabs({b}) < 0x1p52",
+    ),
+    "expovariate": _Distribution(
+        {"lambd": REQUIRED}, f"-__builtin_log(1 - {_TWISTED}) / {{lambd}}", "{lambd} != 0"
+    ),
+    "randint": _Distribution(
+        {"a": REQUIRED, "b": REQUIRED},
+        "{a} + ff_twister_below({state}, {b} - {a} + 1)",
+        "{a} <= {b} && (uint64_t){b} - {a} < UINT32_MAX",
+        is_integral=True,
+    ),
+    "randrange": _Distribution(
+        {"low": REQUIRED, "high": None},
+        "{low} + ff_twister_below({state}, {high} - {low})",
+        "{low} < {high} && (uint64_t){high} - {low} <= UINT32_MAX",
+        is_integral=True,
+    ),
+}
+
+
+def find(out: Writer, node: Node) -> Shortcut | None:
+    assert node.call is not None
+    if not out.mode.in_loop or len(node.results) != 1 or not arguments.is_real(node.result):
+        return None
+    method: Any = node.call.target
+    cls: Any
+    args = node.args
+    generator = getattr(method, "__self__", None)
+    if generator is not None:
+        cls, method = type(generator), getattr(method, "__func__", None)
+    elif args and isinstance(args[0], Value):
+        generator, args = args[0], args[1:]
+        cls = getattr(generator.type, "cls", None)
+    else:
+        return None
+    name = getattr(method, "__name__", "")
+    distribution = _distributions(cls).get(name)
+    if distribution is None or getattr(cls, name) is not method:
+        return None
+    bound = arguments.bind(distribution.parameters, args, node.kwargs)
+    if bound is not None and bound.get("high", 0) is None:
+        bound = {"low": 0, "high": bound["low"]}
+    suits = arguments.is_index if distribution.is_integral else arguments.is_real
+    if bound is None or not all(map(suits, bound.values())):
+        return None
+    if "{state}" in distribution.draw and _state_offset(cls) is None:
+        return None
+    if distribution.routine and not _address(distribution.routine):
+        return None
+    return _draw(out, distribution, generator, cls, bound, node.result)
+
+
+def _distributions(cls: Any) -> dict[str, _Distribution]:
+    if cls is random.Random:
+        return _PYTHON
+    if "numpy.random" not in sys.modules:
+        return {}
+    return {np.random.Generator: _GENERATOR, np.random.RandomState: _RANDOM_STATE}.get(cls, {})
+
+
+@contextlib.contextmanager
+def _draw(
+    out: Writer,
+    distribution: _Distribution,
+    generator: Any,
+    cls: Any,
+    bound: dict[str, Any],
+    result: Value,
+) -> Iterator[None]:
+    has_cell = isinstance(generator, Value)
+    routine = _address(distribution.routine) if distribution.routine else 0
+    slot = out.program.sites.stream(
+        None if has_cell else generator, cls is not random.Random, routine
+    )
+    stream, cell = f"(streams + {slot})", out.cell(generator) if has_cell else "0"
+    kind = INDEX if distribution.is_integral else "double"
+    words = {name: out.local("t", kind, out.scalar(given)).name for name, given in bound.items()}
+    words["stream"] = stream
+    if "{state}" in distribution.draw:
+        words["state"] = f"(void *)({stream}->object + {_state_offset(cls)})"
+    holds = distribution.holds.format(**words)
+    with out.block(f"if (!FF_RARELY(!({holds} && ff_stream_is_open(frame, {stream}, {cell}))))"):
+        out.define(result, f"({c_type(result)})({distribution.draw.format(**words)})")
+        yield
+
+
+@functools.cache
+def _address(routine: str) -> int:
+    """0 if this build of NumPy does not export it."""
+    try:
+        found = ctypes.CDLL(sys.modules[np.random.Generator.__module__].__file__)[routine]
+    except (AttributeError, OSError):
+        return 0
+    return ctypes.cast(found, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _state_offset(cls: Any) -> int | None:
+    """Where an instance keeps what has no C interface, found by looking for a known value.
+
+    That is the twister of Python's generator, and the spare normal of a `RandomState`.
+    """
+    probe = cls(1)
+    if cls is random.Random:
+        probe.random()
+        *words, position = probe.getstate()[1]
+        pattern = struct.pack(f"i{len(words)}I", position, *words)
+    else:
+        probe.standard_normal()
+        pattern = struct.pack("id", 1, probe.get_state()[4])
+    offset = ctypes.string_at(id(probe), cls.__basicsize__).find(pattern)
+    return offset if offset >= 0 else None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from framefuse.runtime.sources import MISSING, Attribute, InstanceAttribute
-from framefuse.tracer import recipes
+from framefuse.tracer import constants, recipes
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.code.program import program_of
 from framefuse.tracer.context import Context
@@ -49,6 +49,7 @@ from framefuse.tracer.variables import (
     Tuple,
     Unread,
     Variable,
+    View,
     is_absent,
 )
 
@@ -99,7 +100,10 @@ _FIELD_OF_NAMED_TUPLE = type(collections.namedtuple("Pair", "first").first)  # t
 
 
 def _missing(cx: Context, owner: Variable, name: str) -> Raised:
-    text = f"{cx.class_of(owner).__name__!r} object has no attribute {name!r}"
+    cls = cx.class_of(owner)
+    is_foreign = constants.is_frozen_class(cls) and cls.__module__ != "builtins"
+    shown = f"{cls.__module__}.{cls.__name__}" if is_foreign else cls.__name__
+    text = f"{shown!r} object has no attribute {name!r}"
     if isinstance(owner, Object) and issubclass(owner.cls, type):
         text = f"type object {owner.example.__name__!r} has no attribute {name!r}"
     return cx.error(AttributeError(text))
@@ -192,6 +196,8 @@ def _of_compound(cx: Context, owner: Compound, name: str) -> Outcome:
         return Method((Const(found), owner))
     if cx.class_of(owner) is types.MethodType and name != "__class__":
         return get_attribute(cx, owner.parts[0], Const(name))
+    if isinstance(owner, View) and not hasattr(cx.class_of(owner), name):
+        raise _missing(cx, owner, name)
     raise GraphBreak(f"the attribute {name!r} of a {cx.class_of(owner).__name__} is not modelled")
 
 
@@ -202,6 +208,7 @@ def _through_super(cx: Context, proxy: Super, name: str) -> Outcome:
         cls, instance = cx.constant(instance), ABSENT
     if after not in cls.__mro__ or name == "__class__":
         raise GraphBreak("super() is used in a way that is not modelled")
+    classes.guard_bases(cx, cls)
     found = classes.lookup_among(cx, cls.__mro__[cls.__mro__.index(after) + 1 :], name)
     if is_absent(found):
         raise _missing(cx, proxy, name)

@@ -12,7 +12,8 @@ import typing
 from typing import Any
 
 from framefuse.graph.types import INERT, STRING, ObjectType, ScalarType, scalar_type_of
-from framefuse.runtime.sources import Fixed, InstanceAttribute, Item
+from framefuse.runtime import hook
+from framefuse.runtime.sources import Applied, Fixed, InstanceAttribute, Item
 from framefuse.tracer import constants
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
@@ -30,6 +31,7 @@ from framefuse.tracer.models import (
     operators,
     polyfills,
 )
+from framefuse.tracer.models.attributes import get_attribute
 from framefuse.tracer.models.calls import call, call_special, pure
 from framefuse.tracer.models.frames import inline_in_place_of, inline_ours
 from framefuse.tracer.models.registry import Outcome, models, models_each
@@ -90,8 +92,7 @@ def _callable(cx: Context, instance: Variable) -> Variable:
 
 def _plain_classes(cx: Context, variable: Variable) -> Any:
     """Classes whose checks look at the class alone."""
-    found = cx.constant(variable)
-    pending = [found]
+    found, pending = [], [cx.constant(variable)]
     plain = _PLAIN_CHECKS + sum((each.instance_checks for each in LIBRARIES.values()), ())
     while pending:
         each = pending.pop()
@@ -99,6 +100,8 @@ def _plain_classes(cx: Context, variable: Variable) -> Any:
             pending += getattr(each, "__args__", each)
         elif getattr(type(each), "__instancecheck__", None) not in plain:
             raise GraphBreak(f"{each!r} has an instance check of its own")
+        else:
+            found.append(each)
     return found
 
 
@@ -108,12 +111,24 @@ def _isinstance(cx: Context, instance: Variable, wanted: Variable) -> Variable:
     if not constants.is_frozen_class(cls):
         if not isinstance(cx.resolve(classes.lookup(cx, cls, "__class__")), Const):
             raise GraphBreak(f"{cls.__name__} overrides __class__")
-    return cx.fold(functools.partial(issubclass, cls, _plain_classes(cx, wanted)))
+    return _derives(cx, cls, wanted)
 
 
 @models(issubclass)
 def _issubclass(cx: Context, cls: Variable, wanted: Variable) -> Variable:
-    return cx.fold(functools.partial(issubclass, cx.constant(cls), _plain_classes(cx, wanted)))
+    return _derives(cx, cx.constant(cls), wanted)
+
+
+def _derives(cx: Context, cls: Any, wanted: Variable) -> Variable:
+    """Guarded, since a class may get other bases or be registered with an abstract one."""
+    candidates = _plain_classes(cx, wanted)
+    answer = cx.fold(functools.partial(issubclass, cls, cx.constant(wanted)))
+    is_mutable = not constants.is_frozen_class(cls)
+    for base in candidates:
+        is_open = isinstance(base, type) and not constants.is_frozen_class(base)
+        if is_open and base is not cls and (is_mutable or type(base) is not type):
+            cx.inputs.read(Applied(issubclass, Fixed(cls), Fixed(base)))
+    return answer
 
 
 @models(intrinsics.class_has_flag)
@@ -246,6 +261,9 @@ inline_in_place_of(callbacks.POLYFILLS)
 
 @models_each(str, repr, ascii, format, intrinsics.build_string)
 def _text(cx: Context, builtin: Any, /, *args: Variable) -> Outcome:
+    if args and isinstance(args[0], Unread) and cx.inputs.is_varying_text(args[0].source):
+        if cx.may_try("formatting a string at run time"):
+            args = (Data(cx.inputs.handle(args[0].source, STRING)), *args[1:])
     first = cx.resolve(args[0]) if args else NONE
     if isinstance(first, Object) and first.cls is type:
         return cx.fold(builtin, *args)
@@ -302,12 +320,26 @@ def _pure(cx: Context, builtin: Any, /, *args: Variable) -> Variable:
 @models(print)
 def _print(cx: Context, /, *args: Variable, **options: Variable) -> Variable:
     """Printing plain data runs none of the user's code, so it stays in the graph, in order."""
-    if "file" in options:
-        raise GraphBreak("print() is given a file")
+    file = options.pop("file", NONE)
+    stream = cx.excluding(file, NONE) or get_attribute(cx, cx.wrap(sys), Const("stdout"))
+    if not _is_plain_stream(cx, stream):
+        raise GraphBreak("print() writes to an object of yours")
     shown = [_printable(cx, argument) for argument in args]
     named = {name: numeric.plain_operand(cx, option) for name, option in options.items()}
+    if file is not NONE:
+        (named["file"],) = cx.make_real([file])
     cx.builder.library_call(print, shown, named, None, effect=True)
     return NONE
+
+
+def _writes_natively(stream: Any) -> bool:
+    write = getattr(type(stream), "write", None)
+    return stream is None or not isinstance(write, types.FunctionType) or hook.is_library(write)
+
+
+def _is_plain_stream(cx: Context, stream: Any) -> bool:
+    source = getattr(stream, "source", None)
+    return source is not None and cx.constant(cx.inputs.read(Applied(_writes_natively, source)))
 
 
 def _printable(cx: Context, argument: Variable) -> Any:

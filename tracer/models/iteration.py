@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import operator
+import re
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from framefuse.tracer.models import classes, generators, items, lazy, numeric, o
 from framefuse.tracer.models.calls import call_special
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
-from framefuse.tracer.recipes import container_base
+from framefuse.tracer.recipes import check_iterator, container_base
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     FALSE,
@@ -44,7 +45,7 @@ from framefuse.tracer.variables import (
 
 ZERO, ONE = Const(0), Const(1)
 _PEEKABLE: tuple[type, ...] = (type(iter([])), type(iter(())))
-_ITERATOR_OF_ARRAY = type(iter(type("Sequence", (), {"__getitem__": None})()))
+ITERATOR_OF_ARRAY = type(iter(type("Sequence", (), {"__getitem__": None})()))
 _COMBINATORIC = (
     itertools.combinations,
     itertools.combinations_with_replacement,
@@ -130,7 +131,7 @@ def _item_at(cx: Context, sequence: Variable, index: Variable) -> Variable:
 def _cursor(cx: Context, sequence: Variable, make: Any = iter) -> Object:
     cls = cx.class_of(sequence)
     if isinstance(sequence, Data):
-        kind = _ITERATOR_OF_ARRAY if make is iter else reversed
+        kind = ITERATOR_OF_ARRAY if make is iter else reversed
     elif isinstance(sequence, View):
         kind = type(iter(getattr(container_base(sequence.parts[0].cls)(), sequence.form)()))  # type: ignore[attr-defined,call-overload,misc]
     else:
@@ -141,7 +142,19 @@ def _cursor(cx: Context, sequence: Variable, make: Any = iter) -> Object:
         fields[Field.LAST] = cx.count(operator.sub, length, ONE)
     if not (isinstance(sequence, Object) and issubclass(cls, list)):
         fields[Field.LENGTH] = length
-    return cx.new(kind, fields)
+    container = sequence.parts[0] if isinstance(sequence, View) else sequence
+    if not isinstance(container, Object) or not issubclass(container.cls, dict | set):
+        return cx.new(kind, fields)
+    if Field.STALE in cx.opaque:
+        raise GraphBreak(cx.opaque[Field.STALE], "iterate over a copy")
+    cx.iterators.setdefault(container, []).append(cursor := cx.new(kind, fields))
+    return cursor
+
+
+def cursor_at(cx: Context, sequence: Variable, position: Variable) -> Object:
+    cursor = _cursor(cx, sequence)
+    cx.path.set_field(cursor, Field.POSITION, position)
+    return cursor
 
 
 def is_cursor(cx: Context, iterator: Variable) -> bool:
@@ -183,6 +196,7 @@ def is_over_objects(cx: Context, iterator: Variable) -> bool:
 
 def remaining(cx: Context, iterator: Object) -> Variable:
     """How many more items a cursor has."""
+    check_iterator(cx.path.heap[iterator])
     if not (inner := _inner(cx, iterator)):
         sequence, position = cx.field(iterator, Field.SEQUENCE), cx.field(iterator, Field.POSITION)
         assert sequence is not None and position is not None
@@ -298,6 +312,12 @@ def _next(cx: Context, iterator: Variable, *default: Variable) -> Outcome:
     elif iterator.cls in _PEEKABLE and iterator.source is not None:
         if not is_absent(item := _take_from_outside(cx, iterator)):
             return item
+    elif _gives_ints(cx, iterator):
+        left: Variable = ONE
+        if iterator.cls is not itertools.count:
+            left = cx.effect(operator.length_hint, iterator, returns=INT, can_fail=False)
+        if cx.decide(compare(cx, operator.gt, left, ZERO)):
+            return cx.effect(next, iterator, returns=INT)
     else:
         method = classes.special(cx, iterator, "__next__")
         if isinstance(method, Const):
@@ -308,6 +328,16 @@ def _next(cx: Context, iterator: Variable, *default: Variable) -> Outcome:
     if default:
         return default[0]
     raise cx.error(StopIteration())
+
+
+def _counts_in_ints(counter: Any) -> bool:
+    return re.fullmatch(r"count\([-, 0-9]+\)", repr(counter)) is not None
+
+
+def _gives_ints(cx: Context, iterator: Object) -> bool:
+    if iterator.cls is itertools.count and iterator.source is not None:
+        return cx.constant(cx.inputs.read(Applied(_counts_in_ints, iterator.source)))
+    return iterator.cls is type(iter(range(0)))
 
 
 def _upcoming(iterator: Any, ahead: int) -> Any:

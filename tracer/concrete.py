@@ -39,6 +39,7 @@ class _Frame:
     variables: dict[str, Any]
     stack: list[Any]
     is_ours: bool
+    private: tuple[int, ...]
 
 
 class LiveFrames:
@@ -56,9 +57,9 @@ class LiveFrames:
             named = zip(layout.names, values[1:end], strict=True)
             variables = {name: value for name, value in named if value is not MISSING}
             stack = values[end : end + layout.depth]
-            self._frames.append(
-                _Frame(layout.program, layout.index, values[0], variables, stack, layout.is_ours)
-            )
+            held = values[0], variables, stack
+            frame = _Frame(layout.program, layout.index, *held, layout.is_ours, layout.private)
+            self._frames.append(frame)
             del values[: end + layout.depth]
 
     def __bool__(self) -> bool:
@@ -68,7 +69,7 @@ class LiveFrames:
         layouts, values = [], []
         for f in self._frames:
             layouts.append(
-                FrameLayout(f.program, f.index, (*f.variables,), len(f.stack), f.is_ours)
+                FrameLayout(f.program, f.index, (*f.variables,), len(f.stack), f.is_ours, f.private)
             )
             values += [f.function, *f.variables.values(), *f.stack]
         return tuple(layouts), tuple(values)
@@ -96,6 +97,7 @@ class LiveFrames:
         if step.offset is not None and any(callee is needy for needy in _NEED_THEIR_FRAME):
             return False
         del frame.stack[len(frame.stack) - taken :]
+        frame.private = tuple([k for k in frame.private if k < len(frame.stack)])
         return self._call(watcher, callee, args, kwargs)
 
     def finish_innermost(self, watcher: Any) -> bool:

@@ -21,6 +21,7 @@ from framefuse.tracer.regions import Regions
 from framefuse.tracer.signals import Fork, GraphBreak, OverBudget, Raised
 from framefuse.tracer.state import Path
 from framefuse.tracer.variables import (
+    TRUE,
     Address,
     Choice,
     Compound,
@@ -60,6 +61,8 @@ class Context:
         self.regions = Regions()
         self.tags: dict[Hashable, int] = {}  # for each kind of member of a Choice
         self.has_addresses = False  # whether `id` was called
+        self.shortcut: str | None = None
+        self.iterators: dict[Object, list[Object]] = {}  # over each dict or set
         self.breaks: list[Any] = []
         self.frames_given = 0  # the user's frames that tracing started in
         self.nodes = 0
@@ -78,6 +81,12 @@ class Context:
             raise OverBudget(f"it runs over {MAX_IDLE_STEPS:,} steps of Python with no array work")
         if self._steps > MAX_STEPS:
             raise OverBudget(f"tracing it takes over {MAX_STEPS:,} steps")
+
+    def may_try(self, shortcut: str) -> bool:
+        """Whether to take a shortcut that may cause breaks. If any follow, tracing starts again."""
+        if shortcut not in self.opaque:
+            self.shortcut = shortcut
+        return shortcut not in self.opaque
 
     def count_nodes(self, added: int) -> None:
         if added:
@@ -292,6 +301,12 @@ class Context:
 
     def is_real(self, target: Object) -> bool:
         return target.source is not None or self.path.field(target, Field.REAL) is not None
+
+    def resize(self, container: Object) -> None:
+        """A dict or a set gains or loses a key. What its iterators then do is not modelled."""
+        for iterator in self.iterators.get(container, ()):
+            if iterator in self.path.heap:
+                self.path.set_field(iterator, Field.STALE, TRUE)
 
     def write(self, target: Object, function: Callable[..., Any], *args: Variable) -> None:
         """If `target` is real, have the graph call `function(target, *args)`, which cannot raise.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from types import FunctionType
 
@@ -14,10 +15,11 @@ from framefuse.tracer.code.program import Program
 from framefuse.tracer.context import Context
 from framefuse.tracer.libraries import is_glue
 from framefuse.tracer.merge import check_abandoned_generators
+from framefuse.tracer.models import iteration
 from framefuse.tracer.recipes import Recipe
 from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.state import Frame
-from framefuse.tracer.variables import Tuple, Variable, is_const
+from framefuse.tracer.variables import Compound, Tuple, Variable, is_const
 
 
 @attrs.frozen
@@ -32,13 +34,17 @@ class Break:
 
 @attrs.frozen
 class FrameLayout:
-    """A frame's values are its function, its variables by these names, and its stack."""
+    """A frame's values are its function, its variables by these names, and its stack.
+
+    private: where the stack holds a counted iterator that nothing else refers to.
+    """
 
     program: Program
     index: int
     names: tuple[str, ...]
     depth: int
     is_ours: bool
+    private: tuple[int, ...] = ()
 
 
 @attrs.frozen
@@ -137,6 +143,23 @@ def _live(frame: Frame, index: int) -> dict[str, Variable]:
     return {name: v for name, v in frame.variables.items() if frame.program.is_live(name, index)}
 
 
+def _unshared_iterators(cx: Context) -> list[Variable]:
+    stacked = [held for frame in cx.path.frames for held in frame.stack]
+    counted = [held for held in stacked if iteration.is_countable(cx, held)]
+    if not counted:
+        return []
+    pending = [*stacked, *(held for frame in cx.path.frames for held in frame.variables.values())]
+    pending += [held for fields in cx.path.heap.values() for held in fields.values()]
+    for held in pending:
+        pending += held.parts if isinstance(held, Compound) else ()
+    references = collections.Counter(pending)
+    return [
+        held
+        for held in counted
+        if all(references[cursor] == 1 for cursor in (held, *iteration.cursors(cx, held)))  # type: ignore[arg-type]
+    ]
+
+
 def _departure(
     cx: Context,
     kept: Sequence[tuple[Frame, dict[str, Variable], list[Variable]]],
@@ -145,11 +168,13 @@ def _departure(
     **details: object,
 ) -> Node:
     layouts, variables = [], []
+    unshared = _unshared_iterators(cx) if details.get("resumes") else ()
     for frame, scope, stack in kept:
         if frame.generator is not None:
             raise Restart(frame.program, why)
+        private = tuple(k for k, held in enumerate(stack) if held in unshared)
         layouts.append(
-            FrameLayout(frame.program, frame.index, (*scope,), len(stack), frame.is_ours)
+            FrameLayout(frame.program, frame.index, (*scope,), len(stack), frame.is_ours, private)
         )
         variables += [frame.function, *scope.values(), *stack]
     handling = [cx.path.handling] if cx.path.handling is not None and kept else []

@@ -148,6 +148,13 @@ class Inputs:
             self._classes[source] = HasType(source, cls)
         return cls
 
+    def is_varying_text(self, source: Source) -> bool:
+        """Whether it is a string that has changed between calls, and is not guarded by value."""
+        example = self.example(source)
+        if type(example) is not str or not self.shapes.text_varies(source, example):
+            return False
+        return source not in self._variables and self.read_class(source) is str
+
     def read_already(self, source: Source) -> Variable | None:
         return self._variables.get(source)
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -219,6 +219,7 @@ class Writer:
             self.call(base.extend, target, self.call(intrinsics.build_tuple, *items.parts))
 
     def _iterator(self, cls: type, fields: dict[Any, Any]) -> Reference:
+        check_iterator(fields)
         if cls is zip:
             return self.call(_zip, *fields[Field.ARGUMENTS].parts)
         sequence, position = fields[Field.SEQUENCE], fields[Field.POSITION]
@@ -240,6 +241,11 @@ class Writer:
         if self._lasting and isinstance(frame.parts[0], Const):
             raise Restart(program, "its iterator outlives the compiled code")
         return self.call(_suspended_generator, frame.form, *frame.parts)
+
+
+def check_iterator(fields: Mapping[Any, Variable]) -> None:
+    if Field.STALE in fields:
+        raise Restart(Field.STALE, "a dict or a set changes while it is iterated over")
 
 
 def native_base(cls: type) -> Any:

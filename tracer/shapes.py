@@ -12,26 +12,36 @@ from framefuse.graph.sizes import Condition, Expr, Size, Symbol
 from framefuse.graph.types import contiguous_strides
 from framefuse.runtime import logs
 from framefuse.runtime.guards import Guard, Predicate, SizeHolds
-from framefuse.runtime.sources import Dimension, Source, Stride
+from framefuse.runtime.sources import Applied, Dimension, Source, Stride
 
 
 @attrs.define
 class History:
     """What earlier traces of one site saw. A number becomes a symbol once it has changed."""
 
-    _first: dict[Source, int] = attrs.Factory(dict)
+    _first: dict[Source, int | str] = attrs.Factory(dict)
     _changed: set[Source] = attrs.Factory(set)
 
-    def has_changed(self, source: Source, value: int) -> bool:
+    def has_changed(self, source: Source, value: int | str) -> bool:
         first = self._first.setdefault(source, value)
         if first != value and source not in self._changed:
-            logs.log("dynamic", "%s was %d, is now %d: it becomes a symbol", source, first, value)
+            logs.log("dynamic", "%s was %r, is now %r: it becomes a symbol", source, first, value)
             self._changed.add(source)
         return source in self._changed
 
 
 def _fits_64_bits(leaf: Size) -> bool:
     return not isinstance(leaf, int) or -(2**63) <= leaf < 2**63
+
+
+def _computed(size: Size, sources: dict[Symbol, Source]) -> Source:
+    symbols = list(sizes.symbols(size))
+
+    def compute(*values: int) -> Size:
+        return sizes.substitute(size, dict(zip(symbols, values, strict=True)))
+
+    label = sizes.render(size, lambda symbol: str(sources[symbol]))
+    return Applied(compute, *map(sources.__getitem__, symbols), label=label)
 
 
 class Shapes:
@@ -51,6 +61,9 @@ class Shapes:
     def has_changed(self, array: Source, lengths: Sequence[int]) -> bool:
         seen = [self._history.has_changed(Dimension(array, k), n) for k, n in enumerate(lengths)]
         return any(seen)
+
+    def text_varies(self, source: Source, text: str) -> bool:
+        return self._history.has_changed(source, text) and self._dynamic is not False
 
     def symbol(self, source: Source, value: int, lower: int | None = None) -> Symbol:
         symbol = Symbol(hint=value, lower=lower)
@@ -73,13 +86,15 @@ class Shapes:
         if sizes.fold(condition.size, _fits_64_bits, lambda _, a, b: a and b):
             self._add_guard(SizeHolds(expression, f"{condition.relation}0", text))
             return
-        symbols = list(sizes.symbols(condition.size))
 
-        def holds(*values: int) -> bool | None:
-            size = sizes.substitute(condition.size, dict(zip(symbols, values, strict=True)))
+        def holds(size: int) -> bool | None:
             return Condition(size, condition.relation).truth()
 
-        self._add_guard(Predicate(holds, [sources[symbol] for symbol in symbols], text))
+        self._add_guard(Predicate(holds, [_computed(condition.size, sources)], text))
+
+    def source_of(self, size: Size) -> Source:
+        """For a size that follows from the inputs."""
+        return self._sources[size] if isinstance(size, Symbol) else _computed(size, self._sources)
 
     def _guard_equal(self, source: Source, size: Size) -> None:
         found = Symbol()

@@ -23,7 +23,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.exits import Exit, FrameLayout
 from framefuse.tracer.explorer import Explorer
 from framefuse.tracer.inputs import Inputs
-from framefuse.tracer.models import frames
+from framefuse.tracer.models import frames, resumed_loops
 from framefuse.tracer.shapes import History
 from framefuse.tracer.signals import OverBudget, Restart
 from framefuse.tracer.state import Frame, Path
@@ -78,6 +78,8 @@ def trace_continuation(
             position += len(names)
             variables: dict[str, Variable] = dict(zip(layout.names, held, strict=False))
             stack: list[Variable] = [*held[len(layout.names) :]]
+            for k in layout.private:
+                stack[k] = resumed_loops.iterator_at(cx, stack[k].source)  # type: ignore[attr-defined]
             started.append(
                 Frame(
                     layout.program, function, variables, stack, layout.index, is_ours=layout.is_ours
@@ -104,9 +106,12 @@ def _trace(
         inputs = Inputs(function, args, history, dynamic)
         try:
             cx = Context(inputs, opaque)
-            started = start(cx)
+            cx.begin_step(Path([], cx.regions.end_of(cx.regions.body)))
+            started = cx.path.frames = start(cx)
             cx.frames_given = sum(not frame.is_ours for frame in started)
-            Explorer(cx).explore(Path(started, cx.regions.end_of(cx.regions.body)))
+            Explorer(cx).explore(cx.path)
+            if cx.breaks and cx.shortcut is not None:
+                raise Restart(cx.shortcut, "breaks followed")
             return _finish(name, cx)
         except Restart as restart:
             if restart.culprit in opaque or len(opaque) >= _MOST_RESTARTS:

@@ -147,6 +147,7 @@ class Field(enum.Enum):
     POSITION = enum.auto()  # how many items it has given
     LENGTH = enum.auto()  # of that sequence when the iterator was made, unless it is a list
     LAST = enum.auto()  # the index that a reversed iterator started at
+    STALE = enum.auto()  # the dict or set that it goes through has changed its keys
     RAISED_AT = enum.auto()  # the location of an exception
 
 

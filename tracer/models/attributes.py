@@ -106,7 +106,9 @@ def _missing(cx: Context, owner: Variable, name: str) -> Raised:
     text = f"{shown!r} object has no attribute {name!r}"
     if isinstance(owner, Object) and issubclass(owner.cls, type):
         text = f"type object {owner.example.__name__!r} has no attribute {name!r}"
-    return cx.error(AttributeError(text))
+    return Raised(
+        cx.new(AttributeError, {"args": cx.wrap((text,)), "name": Const(name), "obj": owner})
+    )
 
 
 def _name(cx: Context, name: Variable) -> str:

@@ -6,7 +6,15 @@ import types
 from collections.abc import Sequence
 
 from framefuse.runtime import _dispatch
-from framefuse.runtime.sources import MISSING, Attribute, ClassAttribute, Fixed, InstanceAttribute
+from framefuse.runtime.guards import IsObject
+from framefuse.runtime.sources import (
+    MISSING,
+    Attribute,
+    ClassAttribute,
+    Fixed,
+    InstanceAttribute,
+    Item,
+)
 from framefuse.tracer.constants import is_frozen_class
 from framefuse.tracer.context import Context
 from framefuse.tracer.variables import ABSENT, Const, Field, Object, Table, Variable, is_absent
@@ -32,6 +40,12 @@ def lookup_among(cx: Context, bases: Sequence[type], name: str) -> Variable:
         if not is_absent(found):
             return found
     return ABSENT
+
+
+def guard_bases(cx: Context, cls: type) -> None:
+    order = Attribute(Fixed(cls), "__mro__")
+    for position, base in enumerate(cls.__mro__[1:], 1) if not is_frozen_class(cls) else ():
+        cx.inputs.guard(IsObject(Item(order, position), base))
 
 
 def _of_frozen(cx: Context, found: object) -> Variable:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from framefuse.graph.ir import Value
 from framefuse.graph.types import BOOL, INT, ScalarType
 from framefuse.runtime.guards import DistinctObjects
-from framefuse.runtime.sources import Fixed, Source
+from framefuse.runtime.sources import Applied, Fixed, Source
 from framefuse.tracer import constants
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import numeric
@@ -55,6 +55,8 @@ def identical(cx: Context, a: Variable, b: Variable) -> Variable:
         if cx.class_of(a) is bool:
             return numeric.apply(cx, operator.eq, a, b)
         first, second = _source(cx, a), _source(cx, b)
+        if type(a) is type(b) is Data and first and second and not numeric.is_array(a):
+            return cx.inputs.read(Applied(operator.is_, first, second))
         are_arrays = numeric.is_array(a) and numeric.is_array(b)
         if isinstance(a, Object) or isinstance(b, Object) or (are_arrays and first and second):
             if first is not None and second is not None:

@@ -27,18 +27,14 @@ Known = Callable[[], Collection[Any]]  # the keys so far; asking may cost a guar
 def to_store(cx: Context, variable: Variable, known: Known) -> Any:
     variable = cx.resolve(variable)
     if isinstance(variable, Address):
-        for other in known():
-            if isinstance(other, Address) and cx.decide(
-                identical(cx, *other.parts, *variable.parts)
-            ):
+        for other in (key for key in known() if isinstance(key, Address)):
+            if cx.decide(identical(cx, *other.parts, *variable.parts)):
                 return other
         return cx.constant(variable) if int in map(type, known()) else variable
     if isinstance(variable, Object) and variable.source is None:
         for name in ("__eq__", "__hash__"):
             if not is_const(classes.special(cx, variable, name), getattr(object, name)):
-                raise GraphBreak(
-                    f"a {variable.cls.__name__}, with its own {name}, is used as a key"
-                )
+                raise GraphBreak(f"a {variable.cls.__name__} with its own {name} is used as a key")
         return variable
     key = cx.constant(variable)
     if not constants.is_key(key):

@@ -138,6 +138,7 @@ def _rearrange(
         result = method(scratch, *positional, **named)
     except (KeyError, TypeError) as error:
         raise cx.error(error) from None
+    cx.resize(target)
     cx.write(target, method, *map(cx.wrap, (*positional, *named.values())))
     cx.path.set_field(target, Field.ITEMS, tables.table_of(scratch))
     return NONE if result is None else Tuple((cx.wrap(result[0]), result[1]))

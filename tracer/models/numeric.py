@@ -71,13 +71,10 @@ def is_opaque(variable: Variable) -> bool:
     return isinstance(variable, Data) and isinstance(variable.value.type, ObjectType)
 
 
-def are_strings(*variables: Variable) -> bool:
-    return all(
-        each.value.type == STRING
-        if isinstance(each, Data)
-        else type(getattr(each, "value", None)) is str
-        for each in variables
-    )
+def is_string(variable: Variable) -> bool:
+    if isinstance(variable, Data):
+        return variable.value.type == STRING
+    return isinstance(variable, Const) and type(variable.value) is str
 
 
 def as_data(items: list[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from framefuse.graph.types import BOOL, STRING
 from framefuse.tracer.constants import is_annotation
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import classes, numeric, polyfills
+from framefuse.tracer.models import classes, numeric, outside, polyfills
 from framefuse.tracer.models.calls import call, call_special, is_method, pure
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.identity import identical
@@ -72,8 +72,9 @@ def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
         return call(cx, Const(_BY_IDENTITY[function]), (*a.parts, *b.parts))
     if isinstance(a, Address) or isinstance(b, Address):
         return cx.fold(function, a, b)
-    if Data in (type(a), type(b)) and function in _ON_STRINGS and numeric.are_strings(a, b):
-        return numeric.library_call(cx, function, (a, b), {}, _ON_STRINGS[function])
+    if Data in (type(a), type(b)) and numeric.is_string(a) and numeric.is_string(b):
+        if function in _ON_STRINGS:
+            return numeric.library_call(cx, function, (a, b), {}, _ON_STRINGS[function])
     if numeric.is_numeric(a) or numeric.is_numeric(b):
         arrayed, other = (a, b) if numeric.is_numeric(a) else (b, a)
         if numeric.is_python_number(arrayed) and not numeric.is_numeric(other):
@@ -184,6 +185,8 @@ def subscript(
         return cx.fold(function, owner, key, *value)
     if isinstance(owner, Const | Range):
         return pure(cx, function, owner, key, *value)
+    if function is operator.getitem and (found := outside.item(cx, owner, key)) is not None:
+        return found
     if function is operator.contains:
         if isinstance(owner, View) and owner.form == "keys":
             return subscript(cx, function, owner.parts[0], key)
@@ -201,6 +204,8 @@ def length(cx: Context, owner: Variable) -> Outcome:
         return numeric.apply(cx, len, owner)
     if isinstance(owner, Const):
         return cx.fold(len, owner)
+    if (found := outside.length(cx, owner)) is not None:
+        return found
     return _by_special_method(cx, "__len__", owner.parts[0] if isinstance(owner, View) else owner)
 
 

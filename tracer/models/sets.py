@@ -91,6 +91,7 @@ def _method(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
         if type(result) is set and _members(history).parts:
             return _new_set(cx, ((set.update, (tuple(result),)),))  # addresses fix its order
         return _new_set(cx, ((_become, (history,)),)) if type(result) is set else cx.wrap(result)
+    cx.resize(target)
     cx.write(target, method, *map(cx.wrap, arguments))
     cx.path.set_field(target, Field.ITEMS, _members(history))
     return target if name in _IN_PLACE.split() else NONE

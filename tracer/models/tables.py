@@ -67,6 +67,8 @@ def entries(cx: Context, mapping: Object) -> dict[Any, Variable]:
 def store(cx: Context, mapping: Object, key: Any, value: Variable) -> None:
     setter = container_base(mapping.cls).__setitem__  # type: ignore[union-attr]
     cx.write(mapping, setter, cx.wrap(key), value)
+    if mapping in cx.iterators and key not in entries(cx, mapping):
+        cx.resize(mapping)
     overlay, complete = written(cx, mapping)
     overlay[key] = value
     cx.path.set_field(mapping, Field.ITEMS, table_of(overlay, complete=complete))
@@ -78,6 +80,7 @@ def remove(cx: Context, mapping: Object, key: Any) -> Variable:
     if key not in remaining:
         return ABSENT
     value = remaining.pop(key)
+    cx.resize(mapping)
     cx.write(mapping, container_base(mapping.cls).__delitem__, cx.wrap(key))  # type: ignore[union-attr]
     cx.path.set_field(mapping, Field.ITEMS, table_of(remaining))
     return value

@@ -19,6 +19,7 @@ from framefuse.graph.builder import Builder, NoRule, WouldRaise
 from framefuse.graph.ir import Value, leaves, map_leaves
 from framefuse.graph.types import ArrayType, contiguous_strides
 from framefuse.tracer.dialects.numpy import DIALECT, catalogue, ufuncs
+from framefuse.tracer.dialects.numpy.callbacks import POLYFILLS
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS
 
 LOWERED, LIBRARY, BREAK = "lowered", "library call", "break"
@@ -42,14 +43,40 @@ break
 The tables are for NumPy {version} and for each function's common form on real numbers. An unusual
 option makes a lowered function a library call, as do complex numbers on the GPU. So does an array
 of strings, dates, records or long doubles, or one that is unaligned or byte-swapped. An array
-subclass, an object array or a Python callback among the arguments is a break. Every ufunc that is
+subclass or an object array among the arguments is a break. Every ufunc that is
 not listed is a library call.
 
-Some are lowered only in part: ``convolve`` and ``correlate`` up to 16 taps, ``histogram`` for equal
-bins of float64, ``nonzero`` on one axis, ``unravel_index`` for one position, and ``linalg.inv`` and
-``linalg.solve`` for one float64 matrix up to 4 x 4. Those two agree with LAPACK to rounding, and
-leave a nearly singular matrix to it. The functions of ``numpy.strings``, ``numpy.emath`` and the
-series in ``numpy.polynomial`` are library calls.
+The functions of ``numpy.strings``, ``numpy.emath``, ``numpy.polynomial`` and the rest of
+``scipy.special`` are library calls.
+
+Lowered in part
+---------------
+
+Outside these limits each is a library call.
+
+==============================  ================================================================
+``convolve``, ``correlate``     Up to 16 taps.
+``histogram``                   Equal bins of float64.
+``searchsorted``, ``digitize``  A rising table of under 65,536 entries, and at least as many keys.
+``interp``                      Up to 127 finite knots, and at least as many points.
+``isin``                        Up to 16 candidates.
+``repeat``                      One count for all elements.
+``einsum``                      Without ``optimize``.
+``unravel_index``               One position.
+``linalg.inv``, ``solve``       One float64 matrix up to 4 x 4, not nearly singular. They agree
+                                with LAPACK to rounding.
+==============================  ================================================================
+
+Callbacks
+---------
+
+The function given to ``fromfunction``, ``piecewise``, ``apply_along_axis``, ``apply_over_axes`` or
+``mask_indices`` is compiled with its caller, and so is the iterator given to ``fromiter``.
+
+A ``vectorize`` object that was made outside the compiled code becomes a loop. It is a break with a
+``signature``, ``excluded`` or ``cache``, with several results, or on arrays out of C order. The
+loop does not report float errors of Python's own arithmetic, which NumPy does as "encountered in f
+(vectorized)".
 """
 
 
@@ -133,6 +160,8 @@ def levels_of_call(function, arguments):
 
 def levels(function):
     """On the CPU and on the GPU."""
+    if function in POLYFILLS:
+        return LOWERED, LOWERED
     entry = catalogue.identify(function)
     if entry is None or entry.name in catalogue.REFUSED:
         return BREAK, BREAK
@@ -156,7 +185,7 @@ def sections():
     functions = {name: item for name, item in everything.items() if not isinstance(item, type)}
     methods = {
         f"{name}.{method}": getattr(getattr(np, name), method)
-        for name in "add subtract multiply maximum minimum logical_and logical_or".split()
+        for name in "add subtract multiply divide maximum logical_or hypot logaddexp".split()
         for method in ("reduce", "accumulate", "outer", "at", "reduceat")
     }
     groups = {
@@ -175,8 +204,11 @@ def sections():
     with contextlib.suppress(ImportError):
         from scipy import special
 
-        lowered = (name for name in special.__all__ if ufuncs.is_lowered(f"special.{name}"))
-        groups["scipy.special"] = {name: getattr(special, name) for name in lowered}
+        groups["scipy.special"] = {
+            name: getattr(special, name)
+            for name in special.__all__
+            if ufuncs.is_lowered(f"special.{name}") or f"special.{name}" in EXPANSIONS
+        }
     yield "Subscripts", {k: levels_of_call(call[0], call[1:]) for k, call in SUBSCRIPTS.items()}
     for title, members in groups.items():
         yield title, {name: levels(members[name]) for name in sorted(members)}

@@ -149,12 +149,22 @@ def test_slice_bounds(sizes):
 
 def test_special_functions():
     special = pytest.importorskip("scipy.special")
-    for name in "erf erfc expit ndtr gammaln cbrt".split():
-        for operand in ("a", "odd", "odd * 400"):
+    for name in "erf erfc expit log_expit logit ndtr gammaln cbrt log1p entr".split():
+        for operand in ("a", "odd", "odd * 400", "np.arange(-1.0, 11) / 10", "long**99"):
             row = f"special.{name}({operand})"
             check_row(row, samples("f8", "F"), lowered=True, names={"special": special})
-    for row in ("special.xlogy(odd[:, None], odd)", "special.jv(2, a)"):
+    for row in ("special.xlogy(odd[:, None], odd)", "special.xlog1py(a, b)", "special.jv(2, a)"):
         check_row(row, samples("f4", "F"), names={"special": special})
+    for name in ("softmax", "log_softmax", "logsumexp"):
+        for operands in ("a", "t, 1", "t, axis=(0, 2)", "odd[:, None] + np.zeros(2), 1"):
+            row = f"special.{name}({operands})"
+            check_row(row, samples("f4", "C"), "symbolic", lowered=True, names={"special": special})
+
+
+@pytest.mark.skipif(not hasattr(np, "matvec"), reason="added in NumPy 2.2")
+def test_newer_functions():
+    check_variants("np.matvec(t, a[:3]), np.matvec(a, v), np.vecmat(v, c)", lowered=True)
+    check_variants("np.vecmat(a[:3, :4].copy(), t), np.cumulative_sum(v)", lowered=True)
 
 
 def _accepted(row, make_samples):
@@ -173,9 +183,10 @@ def test_every_function_on_arguments_that_it_accepts(module):
     make_samples, checked = samples("f8", "C"), 0
     for name in eval(module).__all__:
         entry = catalogue.identify(getattr(eval(module), name))
-        unrepeatable = name in ("empty", "empty_like", "ndarray", "default_rng", "RandomState")
-        if entry is None or entry.name in catalogue.REFUSED or unrepeatable or name == "iinfo":
+        if entry is None or entry.name in (*catalogue.REFUSED, "empty", "empty_like"):
             continue
+        if name == "default_rng" or (isinstance(entry.twin, type) and not entry.is_scalar_type):
+            continue  # what these make cannot be compared
         for arguments in ("long", "spd", "n", "i", "tall, tall", "long, n", "tall, 1", "f, f, n"):
             if _accepted(row := f"{module}.{name}({arguments})", make_samples):
                 check_row(row, make_samples, "symbolic")

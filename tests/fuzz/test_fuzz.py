@@ -40,7 +40,7 @@ def off_by(ulps):
 
 @pytest.mark.parametrize(("backend", "seeds"), [("eager", range(100)), ("c", range(100, 130))])
 def test_random_programs_agree(backend, seeds):
-    verdicts = {seed: judge(generate(seed), Setup(backend)) for seed in seeds}
+    verdicts = {seed: judge(generate(seed), Setup(backend, plain_seconds=0.2)) for seed in seeds}
     assert not {seed: verdict.detail for seed, verdict in verdicts.items() if verdict.failed}
     assert sum(verdict.ran == "natively" for verdict in verdicts.values()) > len(seeds) / 4
 

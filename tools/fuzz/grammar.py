@@ -49,6 +49,8 @@ ARRAYS = _forms(
         np.round({{array}}, <1|2|-1>)
         np.isclose({{array}}, {{operand}})
         np.divmod({{array}}, {{operand}})[<0|1>]
+        np.<modf|frexp>({{array}})[<0|1>]
+        np.isin({{array}}, <[0, 1]|[1.0, 2.5]|{{short}}[:3]>)
         np.select([{{array}} > 1, {{mask}}], [{{alike}}, {{operand}}], <0|1>)
     """,
     bits="""
@@ -75,7 +77,8 @@ ARRAYS = _forms(
         np.broadcast_to({array}, (2, *{it}.shape))
         {matrix}.diagonal(<|1|-1>)
         np.lib.stride_tricks.sliding_window_view({array}, <1|2|3>, {axis})
-        np.<atleast_1d|atleast_2d|rot90>({array})
+        np.<atleast_1d|atleast_2d|atleast_3d|rot90|fliplr|matrix_transpose>({array})
+        {array}.<ravel|flatten|copy>("<F|K|A>")
     """,
     reductions="""
         {array}.<sum|max|min|mean|any|all|prod>(axis={axes}<|, keepdims=True>)
@@ -87,6 +90,8 @@ ARRAYS = _forms(
         np.<cumsum|cumprod>({array}<|, axis={axis}>)
         np.<add|maximum|minimum|logical_or|bitwise_xor>.<reduce|accumulate>({array}, {axis})
         np.linalg.norm({array}, axis={axis}<|, ord=1|, ord=np.inf>)
+        np.<nanargmax|nanargmin|nancumsum>({array}, axis={axis})
+        np.<max|min>({array}, axis={axes}, where={mask}, initial=<0|1>)
     """,
     indexing="""
         {array}[{mask}]
@@ -97,6 +102,12 @@ ARRAYS = _forms(
         np.<nonzero|where>({array})[<0|-1>]
         np.flatnonzero({array})
         np.bincount({integers}.ravel() % 5, minlength=<0|7>)
+        np.argwhere({array} > {operand})
+        {array}[np.nonzero({mask})]
+        np.searchsorted(<[-1, 0, 0, 2.5]|np.arange(5)>, {array}<|, "right">)
+        np.interp({array}, [-2, 0, 4], [<1|{scalar}>, -1, 3])
+        np.compress({short} > 0, {it})
+        {array}.flat[<1:|::2|::-1>]
     """,
     building="""
         np.<concatenate|stack>([{array}, {alike}<|, {alike}>], axis={axis})
@@ -116,6 +127,12 @@ ARRAYS = _forms(
         np.array([{scalar}, {scalar}<|, {scalar}>])
         np.<array_split|split>({array}, 2, axis={axis})[<0|1>]
         np.eye({small}<|, k=1>)
+        np.block([[{array}, {alike}]<|, [{alike}, {it}]>])
+        np.append({array}, {operand})
+        np.meshgrid({short}, {short}<|, indexing="ij">)[<0|1>]
+        np.<mgrid|ogrid>[:{small}, <0:3|-1:1:4j>][<0|1>]
+        np.gradient({array}, axis={axis})
+        np.fft.fftshift({array})
     """,
     products="""
         ({array} @ {factor})
@@ -241,8 +258,10 @@ STATEMENTS = _forms(
         {new} = {array_name} > {scalar}; {it}[{last}] = {alike}[{last}]
         {array_name}[{fancy}] <|+|-|*>= {scalar}
         {new} = {array_name}.ndim and {positions}; {it}[{last}] <|+>= {alike}[{last}]
-        np.<add|maximum|multiply|subtract>.at({array_name}, {positions}, {scalar})
+        np.<add|maximum|multiply|subtract|divide|fmod>.at({array_name}, {positions}, {scalar})
         np.fill_diagonal({array_name}, {scalar})
+        np.putmask({array_name}, {mask}, {scalar})
+        np.put_along_axis({array_name}, {it}.argmin(axis=0, keepdims=True), {scalar}, 0)
     """,
     library="""
         {array_name}.sort()

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import framefuse
+from framefuse import FramefuseError
 from fuzz import prelude
 from fuzz.jitter import Jitter, Unstable, instrumented
 from fuzz.limits import OutOfTime, time_limit
@@ -153,7 +154,7 @@ def _is_internal(error: Exception) -> bool:
     modules = {
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
     }
-    return "framefuse._session" in modules or isinstance(error, AssertionError)
+    return "framefuse._session" in modules or isinstance(error, AssertionError | FramefuseError)
 
 
 def _walk(at: str, item: Any) -> Iterator[tuple[str, Any]]:
@@ -204,6 +205,8 @@ def _differences(want: Observation, got: Observation, others: list[Observation])
     """Where `got` is further from `want` than the disturbed runs `others` explain."""
     for at, expected in want.items():
         found, variants = got.get(at), [other.get(at) for other in others]
+        if at.endswith("(warnings)") and set(found) <= set(expected):
+            continue  # work whose result is not used may be dropped, with its warning
         if not isinstance(expected, np.ndarray):
             if expected != found:
                 if any(variant != expected for variant in variants):

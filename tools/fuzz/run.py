@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -93,6 +94,7 @@ def main() -> int:
     if args.show:
         print(*(generate(seed, args.themes) for seed in seeds), sep="\n\n\n")
         return 0
+    warnings.simplefilter("ignore", SyntaxWarning)  # shrinking makes odd programs
     if args.unoptimised:
         kernels.FLAGS += ("-O0",)
     setup = Setup(args.backend, tuple(args.check), plain_seconds=0.1)  # slow ones find no more

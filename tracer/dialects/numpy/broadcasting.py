@@ -109,6 +109,8 @@ def writable(target: Any) -> Term:
         raise NoRule("the target is not an array")
     if not target.writeable:
         raise WouldRaise("the target is read-only")
+    if layout.may_overlap_itself(target):
+        raise NoRule("what is left in the target depends on NumPy's order and buffers")
     return target
 
 

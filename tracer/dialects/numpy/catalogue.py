@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import inspect
 import operator
@@ -16,7 +17,8 @@ from framefuse.tracer.dialects.numpy.operators import IN_PLACE
 
 _SERIES = ("polynomial", "chebyshev", "legendre", "laguerre", "hermite", "hermite_e")
 _SUBMODULES = (
-    *("linalg", "fft", "random", "lib.stride_tricks", "lib.scimath", "strings"),
+    *("linalg", "fft", "random", "lib.stride_tricks", "lib.scimath", "lib.array_utils"),
+    *("strings", "polynomial"),
     *(f"polynomial.{series}" for series in _SERIES),
 )
 _BUILTINS = (len, abs, divmod, pow, round, bool, int, float, complex, getattr, setattr)
@@ -24,17 +26,25 @@ _BUILTINS = (len, abs, divmod, pow, round, bool, int, float, complex, getattr, s
 SUBSCRIPTED = {"mgrid": np.mgrid, "ogrid": np.ogrid, "r_": np.r_, "c_": np.c_, "s_": np.s_}
 _PLAIN = (bool, int, float, complex, str, bytes, range, type(None), type(...))
 _PLAIN_IN_NUMPY = (np.generic, np.dtype, np.finfo, np.iinfo, *map(type, SUBSCRIPTED.values()))
-_DATA_CLASSES = (np.ndarray, np.dtype, np.finfo, np.iinfo)
+# Classes whose instances hold plain data, by where NumPy exports them.
+_DATA_CLASSES = frozenset(
+    """
+    ndarray dtype finfo iinfo broadcast poly1d polynomial.Polynomial polynomial.Chebyshev
+    polynomial.Legendre polynomial.Laguerre polynomial.Hermite polynomial.HermiteE
+    random.Generator random.RandomState random.SeedSequence random.MT19937 random.PCG64
+    random.PCG64DXSM random.Philox random.SFC64
+    """.split()
+)
 
 # These do I/O, use global state, look at the caller's frame, or reshape an object in place.
 REFUSED = frozenset(
     """
-    load save savez savez_compressed savetxt loadtxt genfromtxt fromfile fromregex from_dlpack bmat
+    load save savez savez_compressed savetxt loadtxt genfromtxt fromfile fromregex bmat
     seterr geterr seterrcall geterrcall setbufsize getbufsize set_printoptions get_printoptions
     printoptions array2string array_repr array_str info show_config show_runtime get_include test
-    frompyfunc fromfunction apply_along_axis apply_over_axes mask_indices nested_iters
+    frompyfunc nested_iters special.geterr special.seterr
     ndarray.tofile ndarray.dump ndarray.resize ndarray.setflags
-    random.get_bit_generator random.set_bit_generator random.spawn
+    random.get_bit_generator random.set_bit_generator
     """.split()
 )
 # These change their first argument; some only when an option says so.
@@ -57,6 +67,7 @@ _FOLDED = frozenset(
     """
     dtype finfo iinfo issubdtype isdtype result_type promote_types can_cast min_scalar_type
     isscalar iterable ndim shape size iscomplexobj isrealobj broadcast_shapes typename s_
+    lib.array_utils.normalize_axis_index lib.array_utils.normalize_axis_tuple
     prod sum max min amax amin mean any all round around clip isclose allclose real imag
     """.split()
 )
@@ -88,7 +99,7 @@ class Entry(NamedTuple):
             return False
         if self.is_scalar_type:
             return self.twin is not np.datetime64  # which can read the clock
-        if self.name.startswith(("operator.", "ndarray.")):
+        if self.name.startswith(("operator.", "ndarray.", "dtype.")):
             return self.name not in _MUTATORS and self.name not in REFUSED
         return isinstance(self.twin, np.ufunc) or self.name in _FOLDED
 
@@ -100,10 +111,20 @@ def is_plain_constant(constant: Any) -> bool:
     return type(constant) in _PLAIN or isinstance(constant, _PLAIN_IN_NUMPY)
 
 
+def as_operator(target: Any) -> Any:
+    """The operator that a special method of arrays stands for, or else `target`."""
+    if type(target) is not types.WrapperDescriptorType or target.__objclass__ is not np.ndarray:
+        return target
+    return len if target.__name__ == "__len__" else getattr(operator, target.__name__, target)
+
+
 def is_library_code(target: Any) -> bool:
     """Whether it is a function of NumPy or CuPy, catalogued or not."""
-    is_bound = type(target) is types.MethodType  # the tracer takes it apart
-    return not is_bound and _is_library_callable(target) and _belongs_to_library(target)
+    if not _is_library_callable(target) or not _belongs_to_library(target):
+        return False
+    # The tracer takes a bound method apart, and an object such as a `poly1d` has state to guard.
+    cls = type(target)
+    return cls is not types.MethodType and type(cls.__call__) is not types.FunctionType
 
 
 def _belongs_to_library(target: Any) -> bool:
@@ -120,14 +141,15 @@ def identify(target: Any) -> Entry | None:
     if cls is types.BuiltinFunctionType and type(target.__self__) is np.ufunc:
         owner = _ufunc(target.__self__)
         return owner and Entry(f"{owner.name}.{target.__name__}", target)
-    if not (cls in (type, types.BuiltinFunctionType) or _is_library_callable(target)):
+    if not (cls in (type, abc.ABCMeta, types.BuiltinFunctionType) or _is_library_callable(target)):
         return None
     name = getattr(target, "__name__", "")
     if any(target is builtin for builtin in _BUILTINS) or getattr(operator, name, None) is target:
         return Entry(f"operator.{name}", target)
-    if isinstance(target, type) and not (issubclass(target, np.generic) or target in _DATA_CLASSES):
-        return _random_class(target)
-    return _exported(target, name) or _method(target, name)
+    entry = _exported(target, name) or _special(target, name) or _method(target, name)
+    if entry and isinstance(target, type) and not entry.is_scalar_type:
+        return entry if entry.name in _DATA_CLASSES else None
+    return entry
 
 
 def _is_library_callable(target: Any) -> bool:
@@ -142,11 +164,17 @@ def _ufunc(ufunc: np.ufunc) -> Entry | None:
     name = ufunc.__name__
     if getattr(np, name, None) is ufunc:
         return Entry(name, ufunc)
-    if getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
-        return Entry(f"special.{name}", ufunc)
+    if entry := _special(ufunc, name):
+        return entry
     if ufunc.types and all("O" in loop for loop in ufunc.types):
         return None  # it wraps a Python function
     return Entry(f"ufunc.{name}", ufunc)
+
+
+def _special(target: Any, name: str) -> Entry | None:
+    module = sys.modules.get("scipy.special")
+    is_exported = module is not None and vars(module).get(name) is target
+    return Entry(f"special.{name}", target) if is_exported else None
 
 
 def _exported(target: Any, name: str) -> Entry | None:
@@ -167,16 +195,14 @@ def generator_classes() -> tuple[type, ...]:
     return (random.Generator, random.RandomState) if random else ()
 
 
-def _random_class(cls: type) -> Entry | None:
-    return Entry(f"random.{cls.__name__}", cls) if cls in generator_classes()[1:] else None
-
-
 def _method(target: Any, name: str) -> Entry | None:
-    if name.startswith("_"):
+    if name.startswith("_") and name not in ("__array__", "__deepcopy__"):
         return None
     owner = getattr(target, "__objclass__", None)
     if owner is np.ndarray or (isinstance(owner, type) and issubclass(owner, np.generic)):
         return Entry(f"ndarray.{name}", target)
+    if owner is np.dtype:
+        return Entry(f"dtype.{name}", target)
     if any(vars(cls).get(name) is target for cls in generator_classes()):
         return Entry(f"random.{name}", target)
     cupy = sys.modules.get("cupy")

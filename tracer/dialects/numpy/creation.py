@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import NoRule, WouldRaise
-from framefuse.graph.sizes import AXES, Size
+from framefuse.graph.sizes import AXES
 from framefuse.tracer.dialects.numpy import layout
 from framefuse.tracer.dialects.numpy.broadcasting import (
     as_element,
@@ -22,9 +20,6 @@ from framefuse.tracer.dialects.numpy.broadcasting import (
 )
 from framefuse.tracer.dialects.numpy.registry import expands
 from framefuse.tracer.dialects.numpy.terms import (
-    FLOAT64,
-    INT64,
-    UINT64,
     DType,
     Namespace,
     Shape,
@@ -34,16 +29,6 @@ from framefuse.tracer.dialects.numpy.ufuncs import arranged, mask_argument
 
 _MAX_PACKED = 256  # items of a nested list; NumPy converts a longer one
 _SEQUENCES = (list, tuple, range)
-# How far `arange`, which counts in floats and steps in the result's dtype, gives exact integers.
-_EXACT_INTEGERS = {
-    "h": 2**14,
-    "i": 2**30,
-    "I": 2**30,
-    "l": 2**51,
-    "L": 2**51,
-    "f": 2**23,
-    "d": 2**51,
-}
 
 
 def _nested(xp: Namespace, data: Any) -> tuple[tuple[int, ...], list[Term]]:
@@ -239,77 +224,6 @@ def copyto(
     xp.emit(ops.ASSIGN, target, value)
 
 
-def _count(xp: Namespace, start: Size, stop: Size, step: Size) -> Size:
-    if xp.settle(sizes.less(0, step), expect=sizes.estimate(step) >= 0):
-        return sizes.maximum((stop - start + step - 1) // step, 0)
-    xp.require(sizes.less(step, 0))
-    return sizes.maximum((start - stop - step - 1) // -step, 0)
-
-
-@expands("arange")
-def arange(
-    xp: Namespace, start: Any, /, stop: Any = None, step: Any = None, dtype: Any = None
-) -> Term:
-    if stop is None:
-        start, stop = 0, start
-    bounds = (start, stop, 1 if step is None else step)
-    if all(type(n) in (int, float) for n in bounds) and float in map(type, bounds):
-        return _float_range(xp, *bounds, xp.dtype(dtype))
-    if any(getattr(n, "dtype", INT64) == UINT64 for n in bounds):
-        raise NoRule("unsigned bounds give floats")
-    first, last, stride = map(xp.integer, bounds)
-    dtype = xp.dtype(dtype, INT64)
-    if dtype.char not in _EXACT_INTEGERS:
-        raise NoRule("an unusual dtype")
-    for bound in (first, last):
-        if dtype.itemsize < 8 or isinstance(bound, int):
-            xp.assume(sizes.at_most(bound, _EXACT_INTEGERS[dtype.char]))
-            xp.assume(
-                sizes.at_most(0 if dtype.kind == "u" else -_EXACT_INTEGERS[dtype.char], bound)
-            )
-    return xp.iota([_count(xp, first, last, stride)], first + stride * AXES[0]).to(dtype)
-
-
-def _float_range(xp: Namespace, start: float, stop: float, step: float, dtype: DType) -> Term:
-    spacing = (start + step) - start
-    usable = (
-        step and math.isfinite(span := (stop - start) / step) and start + spacing == start + step
-    )
-    if dtype != FLOAT64 or not usable or str(start) == "-0.0" or (span == 0 and stop != start):
-        raise NoRule("an unusual range")
-    positions = xp.iota([max(math.ceil(span), 0)], AXES[0])
-    return xp.where(xp.equal(positions, 0), float(start), start + positions * float(spacing))
-
-
-@expands("linspace")
-def linspace(
-    xp: Namespace,
-    start: Any,
-    stop: Any,
-    num: Any = 50,
-    endpoint: Any = True,
-    retstep: Any = False,
-    dtype: Any = None,
-) -> Any:
-    start, stop = xp.term(start), xp.term(stop)
-    working = xp.common_dtype(start, stop, xp.term(1.0))
-    if start.ndim or stop.ndim or working.char not in "fd" or xp.library == "cupy":
-        raise NoRule("not a range of real numbers")
-    (count,) = xp.lengths(num)
-    intervals = count - 1 if endpoint else count
-    xp.assume(sizes.less(0, intervals))
-    start, stop = start.to(working), stop.to(working)
-    step = (stop - start) / intervals
-    xp.assume(xp.not_equal(step, 0) | xp.equal(start, stop))  # else NumPy scales another way
-    positions = xp.iota([count], AXES[0])
-    samples = positions.to(working) * step + start
-    if endpoint:
-        samples = xp.where(xp.equal(positions, intervals), stop, samples)
-    dtype = xp.dtype(dtype, working)
-    samples = (xp.floor(samples) if dtype.kind in "iu" else samples).to(dtype)
-    return (samples, step) if retstep else samples
-
-
 def _diagonal_offsets(xp: Namespace, rows: Any, columns: Any) -> Term:
     return xp.iota(xp.lengths((rows, rows if columns is None else columns)), AXES[1] - AXES[0])
 
@@ -354,9 +268,16 @@ def diag(xp: Namespace, v: Any, k: Any = 0) -> Term:
     v = xp.ndarray(v)
     if v.ndim == 2:
         return xp.diagonal(v, k)
-    if v.ndim != 1 or xp.static(k):
-        raise NoRule("not the main diagonal")
-    return xp.where(eye(xp, v.shape[0], dtype=bool), v, v.dtype.type(0))
+    if v.ndim != 1:
+        raise NoRule("not a vector or a matrix")
+    k = xp.static(k)
+    columns = xp.pad(v, (max(k, 0), max(-k, 0))) if k else v
+    return xp.where(eye(xp, columns.size, k=k, dtype=bool), columns, v.dtype.type(0))
+
+
+@expands("diag_indices")
+def diag_indices(xp: Namespace, n: Any, ndim: Any = 2) -> tuple[Term, ...]:
+    return (xp.arange(n),) * xp.static(ndim)
 
 
 @expands("fill_diagonal")
@@ -366,61 +287,3 @@ def fill_diagonal(xp: Namespace, a: Any, val: Any) -> None:
         raise NoRule("not a scalar on a matrix")
     diagonal = target.view([sizes.minimum(*target.shape)], [AXES[0], AXES[0]])
     xp.emit(ops.ASSIGN, diagonal, as_element(value, target.dtype))
-
-
-@expands("meshgrid")
-def meshgrid(
-    xp: Namespace, *xi: Any, copy: Any = True, sparse: Any = False, indexing: str = "xy"
-) -> tuple[Term, ...]:
-    vectors = [xp.ndarray(x) for x in xi]
-    if indexing not in ("xy", "ij") or not copy or not xi or any(v.ndim != 1 for v in vectors):
-        raise NoRule("an unusual grid")
-    axes = list(range(len(xi)))
-    if indexing == "xy":
-        axes[:2] = axes[1::-1]
-    shape = [vectors[axis].shape[0] for axis in axes]
-    return tuple(
-        v.view(_only(shape, axis) if sparse else shape, [AXES[axis]]).copy()
-        for v, axis in zip(vectors, axes, strict=True)
-    )
-
-
-def _only(shape: Sequence[Size], axis: int) -> list[Size]:
-    return [n if k == axis else 1 for k, n in enumerate(shape)]
-
-
-@expands("indices")
-def indices(xp: Namespace, dimensions: Any, dtype: Any = int, sparse: Any = False) -> Any:
-    if type(dimensions) not in _SEQUENCES or not dimensions or xp.dtype(dtype) != INT64:
-        raise NoRule("an unusual grid")
-    return _grid(xp, [(0, 1, n) for n in xp.lengths(dimensions)], sparse)
-
-
-def _grid(xp: Namespace, ranges: Sequence[tuple[Size, Size, Size]], sparse: Any) -> Any:
-    shape = [count for _, _, count in ranges]
-    coordinates = tuple(
-        xp.iota(_only(shape, axis) if sparse else shape, start + step * AXES[axis])
-        for axis, (start, step, _) in enumerate(ranges)
-    )
-    return coordinates if sparse else xp.stack(coordinates)
-
-
-def _sliced_grid(sparse: bool, xp: Namespace, grid: Any, key: Any) -> Any:
-    parts = key if type(key) is tuple else (key,)
-    ranges = []
-    for part in parts:
-        if type(part) is not slice:
-            raise NoRule("not a slice")
-        bounds = [xp.term(n) for n in (part.start, part.stop, part.step) if n is not None]
-        if any(n.cls is not int for n in bounds):
-            raise NoRule("not a grid of ints")
-        start = 0 if part.start is None else xp.integer(part.start)
-        stop, step = xp.integer(part.stop), 1 if part.step is None else xp.integer(part.step)
-        xp.assume(sizes.less(0, step))
-        xp.assume(sizes.at_most(start, stop))
-        ranges.append((start, step, _count(xp, start, stop, step)))
-    return _grid(xp, ranges, sparse) if type(key) is tuple else _grid(xp, ranges, True)[0]
-
-
-expands("mgrid")(functools.partial(_sliced_grid, False))
-expands("ogrid")(functools.partial(_sliced_grid, True))

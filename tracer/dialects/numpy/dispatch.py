@@ -13,7 +13,7 @@ from framefuse.graph import ops
 from framefuse.graph.builder import Builder, NoRule, WouldRaise
 from framefuse.graph.ir import Node, Value, leaves
 from framefuse.graph.types import ArrayType, ObjectType
-from framefuse.tracer.dialects.numpy import catalogue, ufuncs
+from framefuse.tracer.dialects.numpy import callbacks, catalogue, random, ufuncs
 from framefuse.tracer.dialects.numpy.catalogue import Entry
 from framefuse.tracer.dialects.numpy.library import library_call
 from framefuse.tracer.dialects.numpy.operators import IN_PLACE
@@ -30,12 +30,18 @@ _QUIET = frozenset(
     where clip real imag make_complex
     """.split()
 )
+# On complex numbers these signal at a NaN.
+_ORDERINGS = frozenset(
+    "less less_equal greater greater_equal minimum maximum fmin fmax clip".split()
+)
 
 
 class NumpyDialect:
     """NumPy's functions, methods and operators, on its own arrays and on CuPy's."""
 
     def knows(self, target: object) -> bool:
+        if target is callbacks.by_numpy:
+            return True
         entry = catalogue.identify(target)
         if entry is not None:
             return not entry.name.startswith("operator.")
@@ -50,11 +56,19 @@ class NumpyDialect:
         kwargs: Mapping[str, Any],
     ) -> Any:
         args, kwargs = tuple(args), dict(kwargs)
+        if target is callbacks.by_numpy:
+            target, args = args[0], args[1:]
+        if not any(isinstance(x, str | bytes | None) for x in args):  # NotImplemented could return
+            target = catalogue.as_operator(target)
         if target is setattr and args[1] not in ("real", "imag", "flat"):
             raise NoRule(f"setting {args[1]!r} changes the type of an array")
         entry = _identify(target, args)
         if entry.name in IN_PLACE and type(args[0]) is list:
             raise NoRule("a list is changed in place")
+        if entry.name == "random.default_rng" and (
+            generator := random.given_generator(args, kwargs)
+        ):
+            return generator
         values = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
         if not values and entry.is_folded:
             folded = _fold(target, args, kwargs)
@@ -163,12 +177,16 @@ def _flat_base(xp: Namespace, iterator: Any) -> Value | None:
 
 def _may_signal(primitive: Node) -> bool:
     op = primitive.kwargs.get("combine") or primitive.op
+    if op.name in _ORDERINGS and _dtype(primitive.args[0]).kind == "c":
+        return True
     if (op.kind is not ops.Kind.ELEMENTWISE and op is not ops.MATMUL) or op.name in _QUIET:
         return False
     produced = (primitive.results or primitive.args)[0].type.dtype
     if op is ops.CAST:
-        source = primitive.args[0]
-        given = source.type.dtype if isinstance(source, Value) else np.asarray(source).dtype
-        return produced.kind != "b" and not np.can_cast(given, produced)
+        return produced.kind != "b" and not np.can_cast(_dtype(primitive.args[0]), produced)
     divides = op.name in ("floor_divide", "remainder", "fmod", "reciprocal")
     return produced.kind in "fc" or divides or "warn_overflow" in primitive.kwargs
+
+
+def _dtype(operand: Any) -> np.dtype[Any]:
+    return operand.type.dtype if isinstance(operand, Value) else np.asarray(operand).dtype

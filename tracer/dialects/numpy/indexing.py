@@ -24,6 +24,8 @@ from framefuse.tracer.dialects.numpy.broadcasting import (
 from framefuse.tracer.dialects.numpy.registry import expands
 from framefuse.tracer.dialects.numpy.terms import BOOL, INT64, UINT64, Namespace, Shape, Term
 
+_LIMITS = (2**62, 2**63 - 1, 2**31)  # of a slice's start, stop and step
+
 
 def position(xp: Namespace, index: Size, length: Size) -> Size:
     """An integer subscript, checked and counted from the start."""
@@ -39,7 +41,9 @@ def resolve_slice(xp: Namespace, key: slice, length: Size) -> tuple[Size, Size, 
         if step == 0:
             raise WouldRaise("a step of zero")
         picked = range(length)[start:stop:step]  # type: ignore[arg-type,index]
-        return (picked.start if picked else 0), (picked.step if picked else 1), len(picked)
+        return (picked.start if picked else 0), (picked.step if picked[1:] else 1), len(picked)
+    if any(isinstance(n, int) and abs(n) > most for n, most in zip((start, stop, step), _LIMITS)):
+        raise NoRule("arithmetic on these bounds could overflow")
     step = 1 if step is None else step
     forward = xp.settle(sizes.less(0, step), expect=sizes.estimate(step) >= 0)
     if not forward:

@@ -146,6 +146,29 @@ def without_axes(order: Order, dropped: Sequence[int]) -> Order:
     return [kept.index(axis) for axis in order if axis in kept]
 
 
+class ForeignStride(Symbol):
+    """A stride of a view that the library made. Nothing says that it keeps elements apart."""
+
+    __slots__ = ()
+
+
+def may_overlap_itself(x: Term) -> bool:
+    """Whether two elements may be one in memory, as far as the lengths of this call tell."""
+    if _plainly_c(x) and x.strides[-1:] in ((), (1,)):
+        return False
+    if any(isinstance(symbol, ForeignStride) for n in x.strides for symbol in sizes.symbols(n)):
+        return True
+    axes = [(sizes.hint(stride), sizes.hint(n)) for stride, n in zip(x.strides, x.shape)]
+    reach = 0
+    for step, length in sorted(
+        (abs(s), n or 2) for s, n in axes if s is not None and n not in (0, 1)
+    ):
+        if step <= reach:
+            return True
+        reach += step * (length - 1)
+    return False
+
+
 def is_dense(x: Term, order: Order | None = None) -> bool:
     """NumPy's contiguity flags, exactly."""
     xp = x.xp

@@ -23,6 +23,7 @@ from framefuse.graph.types import (
 )
 from framefuse.tracer.dialects.numpy import catalogue, random
 from framefuse.tracer.dialects.numpy.catalogue import Entry
+from framefuse.tracer.dialects.numpy.layout import ForeignStride
 from framefuse.tracer.dialects.numpy.probing import Found, probe
 from framefuse.tracer.dialects.numpy.registry import SHAPES, apply_rule
 from framefuse.tracer.dialects.numpy.terms import Namespace
@@ -71,7 +72,7 @@ def library_call(
         returns, fresh = _attribute(*args), False
     elif entry.name in _CERTAIN and (opaque or library == "numpy"):
         returns, fresh = _CERTAIN[entry.name], True
-    elif opaque or entry.is_value_typed or (library, entry.name) == ("cupy", "operator.setitem"):
+    elif opaque or _cannot_be_probed(entry, library):
         returns, fresh = _unprobed(entry, writes), False
     else:
         returns, fresh = _probed(builder, entry, library, args, kwargs, writes)
@@ -124,6 +125,13 @@ def _zeros_like(kind: ArrayType) -> ArrayType:
     return ArrayType(kind.dtype, kind.shape, strides, kind.library, kind.device, writeable=False)
 
 
+def _cannot_be_probed(entry: Entry, library: str) -> bool:
+    makes_stream = entry.is_random and isinstance(entry.twin, type)
+    if makes_stream or entry.name in random.CONSTRUCTORS or entry.is_value_typed:
+        return True
+    return (library, entry.name) == ("cupy", "operator.setitem")
+
+
 def _unprobed(entry: Entry, writes: Sequence[Value]) -> Any:
     if entry.name in ("operator.setitem", "operator.setattr"):
         return None
@@ -168,7 +176,7 @@ def _probed(
             return item.operand
         shape = tuple(Symbol(lower=0) if n is None else n for n in lengths)
         if item.order is None or (library == "cupy" and item.order != tuple(range(item.ndim))):
-            strides: Sequence[Size] = [Symbol() for _ in shape]
+            strides: Sequence[Size] = [(ForeignStride if item.is_view else Symbol)() for _ in shape]
         else:
             strides = contiguous_strides(shape, item.order)
         writeable = item.writeable or library == "cupy"

@@ -81,6 +81,21 @@ def vecdot(xp: Namespace, a: Any, b: Any, /, *, axis: Any = -1) -> Term:
     return _summed_product(_conjugated(a), b, -1)
 
 
+def _batched(xp: Namespace, matrices: Any, vectors: Any, axis: int) -> Term:
+    """Matrices times vectors, summed along that axis of the matrices."""
+    a, b = xp.ndarray(matrices), xp.ndarray(vectors)
+    if a.ndim < 2 or not b.ndim or not (layout.is_dense(a) and layout.is_dense(b)):
+        raise NoRule("not dense matrices and vectors")
+    if b.ndim == 1:
+        return a @ b if axis == -1 else _conjugated(b) @ a
+    xp.match(a.shape[axis], b.shape[-1])
+    return _summed_product(a, b[..., None, :] if axis == -1 else _conjugated(b)[..., None], axis)
+
+
+expands("matvec")(lambda xp, a, b, /: _batched(xp, a, b, -1))
+expands("vecmat")(lambda xp, a, b, /: _batched(xp, b, a, -2))
+
+
 @expands("inner")
 def inner(xp: Namespace, a: Any, b: Any, /) -> Term:
     b = xp.strong(b)
@@ -209,11 +224,32 @@ def _sum_out(x: Term, labels: Labels, kept: set[Any]) -> tuple[Term, Labels]:
     return x.xp.sum(x, axes, x.dtype) if axes else x, [label for label in labels if label in kept]
 
 
+def _spelt_out(arguments: Sequence[Any]) -> Sequence[Any]:
+    """The arguments of `einsum`, with one string in place of lists of numbered labels."""
+    if not arguments or isinstance(arguments[0], str):
+        return arguments
+    letters: dict[Any, str] = dict(enumerate(string.ascii_uppercase + string.ascii_lowercase))
+    letters[...] = "..."
+
+    def spelt(labels: Any) -> str:
+        if type(labels) not in (list, tuple) or not all(
+            (type(label) is int or label is ...) and label in letters for label in labels
+        ):
+            raise NoRule("unusual subscripts")
+        return "".join(letters[label] for label in labels)
+
+    output = f"->{spelt(arguments[-1])}" if len(arguments) % 2 else ""
+    return [",".join(map(spelt, arguments[1::2])) + output, *arguments[:-1:2]]
+
+
 @expands("einsum")
-def einsum(xp: Namespace, subscripts: Any, /, *arrays: Any, optimize: Any = False) -> Term:
-    if not isinstance(subscripts, str) or not arrays:
-        raise NoRule("subscripts as lists")
-    operands = [xp.ndarray(x) for x in arrays]
+def einsum(xp: Namespace, *arguments: Any, out: Any = None, optimize: Any = False) -> Term:
+    if len(arguments) < 2:
+        raise NoRule("no operands")
+    subscripts, *arrays = _spelt_out(arguments)
+    if out is not None:
+        return deliver(einsum(xp, subscripts, *arrays, optimize=optimize), out)
+    operands = [xp.asarray(x) for x in arrays]
     inputs, output = _parse_subscripts(subscripts, [x.ndim for x in operands])
     dtype: DType = xp.common_dtype(*operands)
     if optimize or dtype == FLOAT16:

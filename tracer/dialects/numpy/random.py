@@ -17,7 +17,7 @@ from framefuse.tracer.dialects.numpy.catalogue import Entry
 from framefuse.tracer.dialects.numpy.registry import Rule
 from framefuse.tracer.dialects.numpy.terms import Namespace, Shape
 
-CONSTRUCTORS = ("random.default_rng", "random.RandomState")
+CONSTRUCTORS = ("random.default_rng", "random.Generator", "random.RandomState")
 _SYNONYMS = {"ranf": "random_sample", "sample": "random_sample"}
 _BY_LENGTHS = ("random.rand", "random.randn")
 # Draws of vectors, by the parameter that has a vector's length.
@@ -31,7 +31,14 @@ _OPTIONS = ("self", "size", "dtype", "out", "method", "endpoint")
 
 
 def constructed_class(name: str) -> type:
-    return np.random.Generator if name == "random.default_rng" else np.random.RandomState
+    return np.random.RandomState if name == "random.RandomState" else np.random.Generator
+
+
+def given_generator(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value | None:
+    """The argument of `default_rng`, if it is one that comes back as it is."""
+    seed, *others = (*args, *kwargs.values()) or (None,)
+    is_generator = isinstance(seed, Value) and seed.type == ObjectType(np.random.Generator)
+    return seed if is_generator and not others and set(kwargs) <= {"seed"} else None
 
 
 def _is_method(entry: Entry) -> bool:
@@ -51,10 +58,6 @@ def trial(
 ) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
     """A cheap call with the same result types, which leaves every real stream alone."""
     name = entry.name.removeprefix("random.")
-    if entry.name in CONSTRUCTORS:
-        if any(isinstance(x, Value) and isinstance(x.type, ObjectType) for x in args):
-            raise NoRule("a generator is made from another")
-        return constructed_class(entry.name), [np.random.PCG64(0)], {}
     function = entry.twin
     if not _is_method(entry):
         function = getattr(np.random.RandomState(np.random.PCG64(0)), _SYNONYMS.get(name, name))

@@ -22,13 +22,16 @@ from framefuse.tracer.dialects.numpy.broadcasting import (
 )
 from framefuse.tracer.dialects.numpy.indexing import gather
 from framefuse.tracer.dialects.numpy.registry import expands
-from framefuse.tracer.dialects.numpy.terms import BOOL, INT64, Namespace, Term
+from framefuse.tracer.dialects.numpy.terms import BOOL, INT64, NUMPY_VERSION, Namespace, Term
 from framefuse.tracer.dialects.numpy.ufuncs import arranged
 
 _MAX_PARTS = 64  # beyond which one kernel is slower to build than NumPy is to copy
+_LAST_AXIS = -1 if NUMPY_VERSION >= (2, 3) else None  # before, `take_along_axis` had no default
 
 
 def _parts(xp: Namespace, arrays: Any) -> list[Term]:
+    if isinstance(arrays, Term) and arrays.ndim > 1 and arrays.shape[0] in range(_MAX_PARTS):
+        arrays = xp.unstack(arrays)
     if type(arrays) not in (list, tuple) or not arrays:
         raise NoRule("not a list of arrays")
     return [xp.strong(x) for x in arrays]
@@ -46,8 +49,10 @@ def concatenate(
     casting: str = "same_kind",
 ) -> Term:
     parts = _parts(xp, arrays)
+    if out is not None:
+        raise NoRule("NumPy writes each part before it reads the next, which may be in `out`")
     if axis is None:
-        if any(xp.term(x).is_weak for x in arrays):
+        if not isinstance(arrays, Term) and any(xp.term(x).is_weak for x in arrays):
             raise NoRule("a Python number among flattened arrays")
         parts, axis = [views.flat(x) for x in parts], 0
     if len({x.ndim for x in parts}) > 1 or not parts[0].ndim:
@@ -62,11 +67,9 @@ def concatenate(
         check_cast(x.dtype, dtype, casting)
     order = layout.joined_order(parts)
     if len(parts) > _MAX_PARTS:
-        return deliver(xp.stand_in(dtype, tuple(shape), order), out)
+        return xp.stand_in(dtype, tuple(shape), order)
     parts = [x.to(dtype) for x in parts]
-    return deliver(
-        xp.new(ops.CONCATENATE, *parts, dtype=dtype, shape=shape, order=order, axis=axis), out
-    )
+    return xp.new(ops.CONCATENATE, *parts, dtype=dtype, shape=shape, order=order, axis=axis)
 
 
 @expands("stack")
@@ -105,6 +108,32 @@ def column_stack(xp: Namespace, tup: Any) -> Term:
 @expands("append")
 def append(xp: Namespace, arr: Any, values: Any, axis: Any = None) -> Term:
     return concatenate(xp, _parts(xp, [arr, values]), axis)
+
+
+@expands("block")
+def block(xp: Namespace, arrays: Any) -> Term:
+    def depths(item: Any) -> set[int]:
+        return {n + 1 for part in item for n in depths(part)} if type(item) is list else {0}
+
+    def blocks(item: Any) -> list[Term]:
+        if type(item) is tuple or (type(item) is list and not item):
+            raise NoRule("not a block")
+        return (
+            [x for part in item for x in blocks(part)] if type(item) is list else [xp.strong(item)]
+        )
+
+    parts = blocks(arrays)
+    depth, *others = depths(arrays)
+    if others or not depth or not all(map(layout.is_dense, parts)):
+        raise NoRule("not evenly nested lists of dense blocks")
+    ndim, dtype = max(depth, *(x.ndim for x in parts)), xp.common_dtype(*parts)
+
+    def joined(item: Any, axis: int) -> Term:
+        if type(item) is list:
+            return concatenate(xp, [joined(part, axis + 1) for part in item], axis)
+        return xp.array(xp.strong(item).to(dtype), copy=None, ndmin=ndim)
+
+    return arranged(joined(arrays, ndim - depth), range(ndim))
 
 
 def _shorthand(xp: Namespace, key: Any) -> list[Term]:
@@ -154,9 +183,9 @@ expands("fft.ifftshift")(functools.partial(_fftshift, -1))
 
 @expands("tile")
 def tile(xp: Namespace, A: Any, reps: Any) -> Term:
-    x, counts = xp.ndarray(A), xp.lengths(reps)
-    if not layout.is_dense(x):
-        raise NoRule("the layout depends on the counts")
+    x, counts = xp.asarray(A), xp.lengths(reps)
+    if not layout.is_dense(x) and all(xp.same(count, 1, expect=False) for count in counts):
+        raise NoRule("a plain copy, which keeps the layout")
     ndim = max(x.ndim, len(counts))
     counts = (1,) * (ndim - len(counts)) + counts
     lengths = (1,) * (ndim - x.ndim) + x.shape
@@ -289,7 +318,7 @@ def _along_axis(xp: Namespace, x: Term, indices: Any, axis: Any) -> indexing.Sel
 
 
 @expands("take_along_axis")
-def take_along_axis(xp: Namespace, arr: Any, indices: Any, axis: Any) -> Term:
+def take_along_axis(xp: Namespace, arr: Any, indices: Any, axis: Any = _LAST_AXIS) -> Term:
     x = xp.ndarray(arr)
     selection = _along_axis(xp, x, indices, axis)
     order = layout.iteration_order(selection.arrays, x.ndim)
@@ -300,18 +329,6 @@ def take_along_axis(xp: Namespace, arr: Any, indices: Any, axis: Any) -> Term:
 def put_along_axis(xp: Namespace, arr: Any, indices: Any, values: Any, axis: Any) -> None:
     selection = _along_axis(xp, writable(arr), indices, axis)
     indexing.scatter(arr, selection, assigned(xp, values, arr.dtype, selection.shape))
-
-
-@expands("flatnonzero")
-def flatnonzero(xp: Namespace, a: Any) -> Term:
-    return indexing.true_positions(views.flat(xp.strong(a).to(BOOL)))[0]
-
-
-@expands("nonzero", "ndarray.nonzero")
-def nonzero(xp: Namespace, a: Any) -> tuple[Term]:
-    if xp.ndim(a) != 1:
-        raise NoRule("the results are interleaved in one array")
-    return (flatnonzero(xp, a),)
 
 
 @expands("compress")
@@ -351,7 +368,7 @@ def open_mesh(xp: Namespace, *vectors: Any) -> tuple[Term, ...]:
     parts = [xp.ndarray(x) for x in vectors]
     if any(x.ndim != 1 or (x.size == 0) for x in parts):
         raise NoRule("not vectors")
-    parts = [flatnonzero(xp, x) if x.dtype == BOOL else x for x in parts]
+    parts = [xp.flatnonzero(x) if x.dtype == BOOL else x for x in parts]
     return tuple(
         x.view([x.size if k == axis else 1 for k in range(len(parts))], [AXES[axis]])
         for axis, x in enumerate(parts)

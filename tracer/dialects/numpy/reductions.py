@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,11 @@ _COMMUTATIVE = (
     *(np.logical_and, np.logical_or, np.logical_xor),
     *(np.bitwise_and, np.bitwise_or, np.bitwise_xor),
 )
-_ON_BOOLEANS = {
+# As commutative, but the identity changes a lone element, as `hypot(0, -1)` does.
+_NORMALISING = (np.hypot, np.gcd, np.logaddexp, np.logaddexp2)
+# On integers, narrowing their operands first gives the same as narrowing their result.
+_MODULAR = (np.add, np.subtract, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+_ON_BOOLEANS: dict[np.ufunc, np.ufunc] = {
     np.add: np.logical_or,
     np.maximum: np.logical_or,
     np.multiply: np.logical_and,
@@ -60,8 +64,8 @@ def reduction_axes(xp: Namespace, axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def _combiner(ufunc: np.ufunc, dtype: DType) -> Op:
-    if ufunc not in _COMMUTATIVE:
-        raise NoRule("the order of this reduction matters")
+    if ufunc.__name__ not in ops.OPS:
+        raise NoRule("not one primitive")
     return ops.OPS[(_ON_BOOLEANS.get(ufunc, ufunc) if dtype == BOOL else ufunc).__name__]
 
 
@@ -93,6 +97,8 @@ def reduce(
     axes = reduction_axes(xp, axis, x.ndim)
     dtype = _accumulator(xp, ufunc, x, dtype, out)
     combine = _combiner(ufunc, dtype)
+    if ufunc in _NORMALISING and (not axes or dtype == FLOAT16):
+        raise NoRule("nothing to combine, or rounding that depends on the order")
     shape = reduced_shape(x.shape, axes, keepdims)
     order = layout.iteration_order([x], x.ndim)
     if len(shape) < x.ndim:
@@ -224,6 +230,18 @@ expands("cumsum", "ndarray.cumsum")(functools.partial(_cumulative, np.add))
 expands("cumprod", "ndarray.cumprod")(functools.partial(_cumulative, np.multiply))
 
 
+def _cumulative_standard(
+    ufunc: np.ufunc, xp: Namespace, x: Any, /, *, axis: Any = None, dtype: Any = None
+) -> Term:
+    if axis is None and xp.ndim(x) != 1:
+        raise NoRule("no axis")
+    return _cumulative(ufunc, xp, x, axis, dtype)
+
+
+expands("cumulative_sum")(functools.partial(_cumulative_standard, np.add))
+expands("cumulative_prod")(functools.partial(_cumulative_standard, np.multiply))
+
+
 def outer(ufunc: np.ufunc, xp: Namespace, a: Any, b: Any, /, **options: Any) -> Any:
     a, b = xp.strong(a), xp.strong(b)
     left = a.spread(range(a.ndim), a.ndim + b.ndim) if a.ndim else a
@@ -232,25 +250,36 @@ def outer(ufunc: np.ufunc, xp: Namespace, a: Any, b: Any, /, **options: Any) -> 
 
 def at(ufunc: np.ufunc, xp: Namespace, a: Any, indices: Any, b: Any, /) -> None:
     target, values = writable(a), xp.term(b)
-    if ufunc is np.subtract and target.dtype.kind in "if" and not values.is_constant:
-        ufunc, values = np.add, -xp.strong(values).to(xp.common_dtype(target, xp.strong(values)))
     # NumPy takes a Python number at full precision here, and rounds each result to the target's.
-    exact = target.dtype.kind in "iu" and values.dtype.kind in "biu" and values.is_weak
-    small = values.is_constant and values.cls is int and abs(values.operand) < 2**11
-    if not (exact or small or np.can_cast(values.dtype, target.dtype)) or target.dtype == BOOL:
-        raise NoRule("the operation is done in a wider dtype")
+    wraps = target.dtype.kind in "iu" and values.cls is int and ufunc in _MODULAR
+    small = values.is_constant and values.cls is int and 0 <= values.operand < 2**7
+    small = small and ufunc in (*_MODULAR, np.maximum, np.minimum)
+    loop = ufuncs.resolve(xp, ufunc, [target, xp.strong(values)])
+    if (wraps and loop[-1].kind == "i") or (small and target.dtype.kind in "if"):
+        loop = ufuncs.resolve(xp, ufunc, [target, target])
+    if set(loop) != {target.dtype}:
+        raise NoRule("the operation is done in another dtype")
     selection = indexing.subscript(xp, target, indices)
-    if not selection.arrays or ufunc in (np.logical_and, np.logical_or, np.logical_xor):
+    if not selection.arrays:
         raise NoRule("not a scatter")
-    ufuncs.resolve(xp, ufunc, [target, target])
-    values = fit(xp.strong(values).to(target.dtype), selection.shape)
-    indexing.scatter(target, selection, values, _combiner(ufunc, target.dtype))
+    values = xp.strong(values).to(target.dtype)
+    if ufunc is np.subtract:  # a GPU has only atomic addition
+        ufunc, values = np.add, -values
+    combine = _combiner(ufunc, target.dtype)
+    indexing.scatter(target, selection, fit(values, selection.shape), combine)
 
 
-for _method in (reduce, accumulate, outer, at):
-    for _ufunc in {item for item in vars(np).values() if isinstance(item, np.ufunc)}:
-        if _ufunc.nin == 2 and _ufunc.signature is None:
-            lowered = _method is outer or _ufunc in _COMMUTATIVE
-            if lowered or (_method is at and _ufunc is np.subtract):
-                name = f"{_ufunc.__name__}.{_method.__name__}"
-                EXPANSIONS[name] = functools.partial(_method, _ufunc)  # type: ignore[arg-type]
+_BINARY = {
+    item
+    for item in vars(np).values()
+    if isinstance(item, np.ufunc) and item.nin == 2 and item.signature is None
+}
+_METHODS: dict[Callable[..., Any], Iterable[np.ufunc]] = {
+    reduce: (*_COMMUTATIVE, *_NORMALISING),
+    accumulate: _COMMUTATIVE,
+    outer: _BINARY,
+    at: _BINARY - {np.power, np.divmod},
+}
+for _method, _lowered in _METHODS.items():
+    for _ufunc in _lowered:
+        expands(f"{_ufunc.__name__}.{_method.__name__}")(functools.partial(_method, _ufunc))

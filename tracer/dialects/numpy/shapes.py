@@ -159,7 +159,7 @@ def dot(xp: Namespace, a: Any, b: Any) -> Shape:
 
 @shapes("einsum")
 def einsum(xp: Namespace, subscripts: Any, *operands: Any, **options: Any) -> Shape:
-    if len(operands) < 2:
+    if len(operands) < 2 or not isinstance(subscripts, str):
         raise NoRule("it may be a view")
     return xp.einsum(subscripts, *operands).shape
 

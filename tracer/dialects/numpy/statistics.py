@@ -11,9 +11,9 @@ import numpy as np
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import NoRule, WouldRaise
 from framefuse.tracer.dialects.numpy import views
-from framefuse.tracer.dialects.numpy.broadcasting import choose, deliver, stretch
+from framefuse.tracer.dialects.numpy.broadcasting import choose, deliver, fit, stretch
 from framefuse.tracer.dialects.numpy.indexing import Selection, gather, scatter
-from framefuse.tracer.dialects.numpy.reductions import ABSENT, reduce, reduction_axes
+from framefuse.tracer.dialects.numpy.reductions import ABSENT, reduce, reduced_shape, reduction_axes
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, expands
 from framefuse.tracer.dialects.numpy.terms import (
     BOOL,
@@ -35,7 +35,7 @@ def _count(xp: Namespace, x: Term, axis: Any, keepdims: Any, where: Any, above: 
         return xp.term(count)
     counts = xp.sum(stretch(mask_argument(xp, where), x.shape), axis, keepdims=keepdims)
     xp.assume(counts > above)
-    return counts
+    return xp.maximum(counts, above + 1)  # work fused with a failing check must not warn
 
 
 def _divide(total: Term, count: Term) -> Term:
@@ -103,8 +103,12 @@ def _deviation(variance: Any) -> Any:
         out: Any = None,
         ddof: Any = 0,
         keepdims: Any = False,
+        *,
+        where: Any = True,
     ) -> Term:
-        return deliver(xp.sqrt(variance(xp, a, axis, dtype, None, ddof, keepdims)), out)
+        return deliver(
+            xp.sqrt(variance(xp, a, axis, dtype, None, ddof, keepdims, where=where)), out
+        )
 
     return rule
 
@@ -251,9 +255,16 @@ def norm(xp: Namespace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any
 def vector_norm(
     xp: Namespace, x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
 ) -> Term:
-    if type(axis) is tuple or (axis is None and keepdims):
-        raise NoRule("several axes as one vector")
-    return norm(xp, views.flat(xp.ndarray(x)) if axis is None else x, ord, axis, keepdims)
+    x = xp.ndarray(x)
+    if axis is not None and type(axis) is not tuple:
+        return norm(xp, x, ord, axis, keepdims)
+    axes = xp.axes(axis, x.ndim)
+    kept = [k for k in range(x.ndim) if k not in axes]
+    shape = [sizes.product(x.shape[k] for k in axes), *(x.shape[k] for k in kept)]
+    result = norm(xp, xp.reshape(x.permute([*axes, *kept]), shape), ord, 0)
+    if keepdims and x.ndim:
+        return xp.reshape(xp.asarray(result), reduced_shape(x.shape, axes, True))
+    return result
 
 
 @expands("linalg.matrix_norm")
@@ -280,12 +291,19 @@ for _name, _neutral in (("sum", 0), ("prod", 1), ("cumsum", 0), ("cumprod", 1)):
 
 
 def _nan_extremum(
-    ufunc: np.ufunc, xp: Namespace, a: Any, axis: Any = None, *, keepdims: Any = False
+    ufunc: np.ufunc,
+    xp: Namespace,
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = ABSENT,
+    where: Any = True,
 ) -> Term:
-    result = reduce(ufunc, xp, a, axis, keepdims=keepdims)
+    result = reduce(ufunc, xp, a, axis, None, None, keepdims, initial, where)
     if result.dtype.kind in "fc" and xp.library == "numpy":
         xp.assume(~xp.isnan(result))
-    return result
+    return deliver(result, out)
 
 
 expands("nanmax")(functools.partial(_nan_extremum, np.fmax))
@@ -305,10 +323,12 @@ expands("nanargmax")(functools.partial(_nan_arg_extremum, "argmax", -math.inf))
 expands("nanargmin")(functools.partial(_nan_arg_extremum, "argmin", math.inf))
 
 
-def _present(xp: Namespace, x: Term) -> Any:
+def _present(xp: Namespace, x: Term, where: Any) -> Any:
     if x.dtype == FLOAT16:
         raise NoRule("NumPy sums these in float16")
-    return ~xp.isnan(x) if x.dtype.kind in "fc" else True
+    if x.dtype.kind not in "fc":
+        return where
+    return ~xp.isnan(x) if where is True else ~xp.isnan(x) & fit(mask_argument(xp, where), x.shape)
 
 
 @expands("nanmean")
@@ -319,9 +339,11 @@ def nanmean(
     dtype: Any = None,
     out: Any = None,
     keepdims: Any = False,
+    *,
+    where: Any = True,
 ) -> Term:
     x = xp.strong(a)
-    return mean(xp, x, axis, dtype, out, keepdims, where=_present(xp, x))
+    return mean(xp, x, axis, dtype, out, keepdims, where=_present(xp, x, where))
 
 
 @expands("nanvar")
@@ -333,11 +355,13 @@ def nanvar(
     out: Any = None,
     ddof: Any = 0,
     keepdims: Any = False,
+    *,
+    where: Any = True,
 ) -> Term:
     x = xp.strong(a)
-    if dtype is not None:
+    if dtype is not None and xp.dtype(dtype) != x.dtype:
         raise NoRule("deviations are taken in the array's own dtype")
-    return var(xp, x, axis, None, out, ddof, keepdims, where=_present(xp, x))
+    return var(xp, x, axis, None, out, ddof, keepdims, where=_present(xp, x, where))
 
 
 expands("nanstd")(_deviation(nanvar))

@@ -10,7 +10,7 @@ import numpy as np
 
 from framefuse.graph import ops
 from framefuse.graph.builder import NoRule, WouldRaise
-from framefuse.tracer.dialects.numpy import layout
+from framefuse.tracer.dialects.numpy import layout, special
 from framefuse.tracer.dialects.numpy.broadcasting import (
     align,
     check_cast,
@@ -22,7 +22,6 @@ from framefuse.tracer.dialects.numpy.broadcasting import (
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS
 from framefuse.tracer.dialects.numpy.terms import (
     BOOL,
-    FLOAT64,
     INT64,
     NUMPY_VERSION,
     UINT64,
@@ -218,43 +217,12 @@ def _modf(xp: Namespace, x: Term) -> tuple[Term, Term]:
     return xp.copysign(finite - xp.trunc(finite), x), whole
 
 
-# SciPy's functions signal no float errors, so these keep clear of them.
-
-
-def _expit(xp: Namespace, x: Term) -> Term:
-    small = xp.exp(-abs(x))
-    return choose(xp, x >= 0, 1, small) / (1 + small)
-
-
-def _ndtr(xp: Namespace, x: Term) -> Term:
-    tail = elementwise(ops.OPS["erfc"], FLOAT64, x.to(FLOAT64) * -math.sqrt(0.5))
-    return (0.5 * tail).to(x.dtype)
-
-
-def _gammaln(xp: Namespace, x: Term) -> Term:
-    pole = (x <= 0) & xp.equal(x, xp.floor(x))
-    value = elementwise(ops.OPS["lgamma"], x.dtype, choose(xp, pole, 1, x))
-    return choose(xp, xp.isinf(x), x, choose(xp, pole, math.inf, value))
-
-
-def _xlogy(xp: Namespace, x: Term, y: Term) -> Term:
-    positive = xp.log(choose(xp, y > 0, y, 1))
-    logarithm = choose(xp, y > 0, positive, choose(xp, xp.equal(y, 0), -math.inf, math.nan))
-    vanishes = xp.equal(x, 0) & ~xp.isnan(y)
-    undefined = xp.isinf(x) & xp.equal(logarithm, 0)
-    product = choose(xp, undefined, math.nan, x) * choose(xp, vanishes, 0, logarithm)
-    return choose(xp, vanishes, 0, product)
-
-
 # For each ufunc, the dtype kinds that it is a short program for, and that program.
 _COMPOSITES: dict[str, tuple[str, Callable[..., Any]]] = {
     "power": ("iufc", _power),
     "divmod": ("iuf", lambda xp, a, b: (a // b, a % b)),
     "modf": ("f", _modf),
-    "special.expit": ("f", _expit),
-    "special.ndtr": ("f", _ndtr),
-    "special.gammaln": ("f", _gammaln),
-    "special.xlogy": ("f", _xlogy),
+    **{f"special.{name}": ("f", program) for name, program in special.UFUNCS.items()},
 }
 
 

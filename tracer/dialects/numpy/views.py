@@ -132,7 +132,7 @@ def squeeze(xp: Namespace, a: Any, axis: Any = None) -> Term:
         dropped = xp.axes(axis, a.ndim)
         for k in dropped:
             xp.match(a.shape[k], 1)
-    if not dropped and xp.library == "numpy":
+    if not dropped:
         return a
     kept = [k for k in range(a.ndim) if k not in dropped]
     index = [AXES[kept.index(k)] if k in kept else 0 for k in range(a.ndim)]

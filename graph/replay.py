@@ -7,7 +7,9 @@ the variable `jump`, and code is skipped until the block or loop that it names c
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 from framefuse.graph import ops
@@ -17,6 +19,20 @@ from framefuse.graph.tracebacks import point_at_user_code
 from framefuse.graph.types import ScalarType
 
 Replay = Callable[..., tuple[Any, ...]]
+
+_INFIX = "add + sub - mul * truediv / floordiv // mod % pow ** matmul @ and_ & or_ | xor ^"
+_INFIX += " lshift << rshift >> lt < le <= eq == ne != gt > ge >="
+# The interpreter runs these several times faster than it calls the functions.
+_SYNTAX: dict[Any, str] = {
+    **{
+        getattr(operator, name): f"{{}} {sign} {{}}"
+        for name, sign in zip(_INFIX.split()[::2], _INFIX.split()[1::2], strict=True)
+    },
+    operator.neg: "-{}",
+    operator.not_: "not {}",
+    operator.getitem: "{}[{}]",
+    operator.setitem: "{}[{}] = {}",
+}
 
 
 def replay_function(graph: Graph) -> Replay:
@@ -205,10 +221,7 @@ class Writer:
 
     def invoke(self, node: Node) -> None:
         assert node.call is not None
-        arguments = [*map(self.expression, node.args)]
-        if node.kwargs:
-            arguments.append(f"**{self.expression(node.kwargs)}")
-        text = f"{self._constant(node.call.target)}({', '.join(arguments)})"
+        text = self._call_text(node, node.call.target)
         if not node.results:
             self.line(text, node)
         elif node.call.paths == ((),):
@@ -218,6 +231,16 @@ class Writer:
             for result, path in zip(node.results, node.call.paths, strict=True):
                 self.line(f"{self.expression(result)} = parts{''.join(f'[{i}]' for i in path)}")
             self.line("del parts")
+
+    def _call_text(self, node: Node, target: Callable[..., Any]) -> str:
+        arguments = [*map(self.expression, node.args)]
+        if type(target) is BuiltinFunctionType and target in _SYNTAX and not node.kwargs:
+            syntax = _SYNTAX[target]
+            if syntax.count("{}") == len(arguments) and not ("] =" in syntax and node.results):
+                return syntax.format(*(a if a.isidentifier() else f"({a})" for a in arguments))
+        if node.kwargs:
+            arguments.append(f"**{self.expression(node.kwargs)}")
+        return f"{self._constant(target)}({', '.join(arguments)})"
 
     def fail(self, node: Node) -> None:
         """Deal with the exception `error`, raised by this node."""

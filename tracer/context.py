@@ -45,6 +45,13 @@ MAX_IDLE_STEPS = 30_000
 _CONSTRUCTORS: dict[type, Callable[..., Any]] = {Slice: slice, Range: range}
 
 
+def _is_choice_of_data(variable: Variable) -> bool:
+    """A backend can store a value of one type by itself, but not a choice of them."""
+    return isinstance(variable, Choice) and all(
+        isinstance(member, Const | Data) for member in variable.members.values()
+    )
+
+
 class Context:
     """opaque: the code objects and builtins that an earlier attempt found cannot be inlined."""
 
@@ -314,6 +321,7 @@ class Context:
         The caller then records the same change in the heap.
         """
         if self.is_real(target):
+            args = tuple(self.resolve(held) if _is_choice_of_data(held) else held for held in args)
             if target.source is not None:
                 self.inputs.note_write(target)
             self.effect(function, target, *args, can_fail=False)

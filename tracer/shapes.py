@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ class History:
 
 def _fits_64_bits(leaf: Size) -> bool:
     return not isinstance(leaf, int) or -(2**63) <= leaf < 2**63
+
+
+def _ends_in_channels(lengths: Sequence[int]) -> bool:
+    """As xyz or RGBA do. Such an axis seldom changes, and kernels gain much by unrolling it."""
+    return lengths[-1] <= 4 and math.prod(lengths[:-1]) >= 256
 
 
 def _computed(size: Size, sources: dict[Symbol, Source]) -> Source:
@@ -108,7 +114,10 @@ class Shapes:
         shape: list[Size] = []
         for axis, length in enumerate(lengths):
             source = Dimension(array, axis)
-            if not (self.varies(source, length) or axis in marked) or length < 2:
+            varies = self.varies(source, length)
+            if varies and axis == len(lengths) - 1 and _ends_in_channels(lengths):
+                varies = self._history.has_changed(source, length)
+            if not (varies or axis in marked) or length < 2:
                 shape.append(length)
             elif length in self._lengths:
                 self._guard_equal(source, self._lengths[length])

@@ -67,11 +67,11 @@ def test_callee_sees_the_frames_and_variables_of_its_callers():
         return [(frame.f_code.co_name, frame.f_lineno, frame.f_locals["kept"]) for frame in seen]
 
     def inner(x):
-        kept = x + 1  # noqa: F841
+        kept = x + 1
         return look()
 
     def outer(x):
-        kept = x * 2  # noqa: F841
+        kept = x * 2
         return inner(x)
 
     check(outer, np.ones(3), backend="eager", fullgraph=False)
@@ -111,7 +111,7 @@ def test_dropped_generator_runs_its_finally():
             log.append("closed")
 
     def f(x, log):
-        for item in source(x * 2, log):  # noqa: B007
+        for item in source(x * 2, log):
             break
         log.append("after")
         return item
@@ -254,12 +254,14 @@ def test_hook_compiles_a_callback_from_native_code():
 
 @pytest.mark.parametrize("interruption", [os.getpid, sys._getframe])
 def test_a_variable_deleted_after_a_break_is_freed(interruption):
+    look = framefuse.disable(lambda reference: reference())
+
     def f(x):
         big = x * 2
         seen = weakref.ref(big)
         interruption()
         del big
-        return seen() is None
+        return look(seen) is None
 
     assert eager(f)(np.ones(3))
 

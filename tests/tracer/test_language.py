@@ -262,7 +262,7 @@ def more_of_itertools(x):
 @program
 def namespaces_and_vars(x):
     space = types.SimpleNamespace(a=x, b=2)
-    setattr(space, "c", getattr(space, "a") * space.b)  # noqa: B009, B010
+    setattr(space, "c", getattr(space, "a") * space.b)
     del space.b
     return sorted(vars(space)), space, hasattr(space, "b"), callable(space)
 

@@ -298,6 +298,6 @@ def test_graph_size_does_not_depend_on_the_trip_count():
 
     counts = []
     for steps in (100, 100_000):
-        backend = lambda graph, inputs: counts.append(len(graph.nodes)) or (lambda *_: (0,))  # noqa: E731
+        backend = lambda graph, inputs: counts.append(len(graph.nodes)) or (lambda *_: (0,))
         framefuse.compile(relax, backend=backend, fullgraph=True)(wave(), steps)
     assert counts[0] == counts[1]

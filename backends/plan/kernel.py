@@ -126,15 +126,18 @@ class Holds(Term):
 class Load(Term):
     """`array[index]`, which is in range. For scratch, `row` holds the axes that it belongs to."""
 
-    __slots__ = ("array", "index")
+    __slots__ = ("_offset", "array", "index")
 
     def __init__(self, array: Value, index: tuple[Size, ...], row: Iterable[Symbol] = ()) -> None:
         super().__init__(array.type.dtype, used=[*index, *row])
         self.array, self.index = array, index
+        self._offset: Size | None = None
 
     @property
     def offset(self) -> Size:
-        return element_offset(self.array, self.index)
+        if self._offset is None:
+            self._offset = element_offset(self.array, self.index)
+        return self._offset
 
 
 class Compute(Term):
@@ -186,7 +189,7 @@ class Running(Term):
         self.reduce = reduce
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Store:
     """`array[index] = value`, of the array's dtype, at the points where `where` is true.
 
@@ -200,11 +203,11 @@ class Store:
     where: Term | None = None
     combine: Op | None = None
 
-    @property
+    @functools.cached_property
     def offset(self) -> Size:
         return element_offset(self.array, self.index)
 
-    @property
+    @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
         condition = () if self.where is None else (self.where,)
         return (*condition, *_split_symbols(self.index)[1], self.value)

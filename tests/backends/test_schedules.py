@@ -5,7 +5,7 @@ import pytest
 from checks import check
 from native_kernels import RUNNABLE, ulp_errors
 
-from framefuse.backends.c.kernels import helpers, interleaving, render, sweeps
+from framefuse.backends.c.kernels import helpers, interleaving, memory, render, sweeps
 from framefuse.backends.c.kernels.machine import Machine
 
 RNG = np.random.default_rng(0)
@@ -113,3 +113,16 @@ def test_small_constant_powers(dtype):
     with np.errstate(all="ignore"):
         for found, exact in zip(check(f, x), f(x.astype(np.longdouble)), strict=True):
             assert ulp_errors(found, exact).max() <= 3
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "i2"])
+def test_rolls_by_amounts_known_only_at_run_time(results_of, dtype):
+    def f(image):
+        total = np.zeros_like(image)
+        for shift in range(-40, 41, 4):
+            total += np.roll(image, (shift, shift + 1), (0, 1)) - np.roll(image, 3 * shift, 1)
+        return total
+
+    loads = results_of(memory, "_load_mostly_even")
+    check(f, integers(dtype, 9, 150), exact=True)
+    assert loads

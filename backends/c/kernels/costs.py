@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from framefuse.backends.c.kernels.interleaving import can_shuffle
 from framefuse.backends.c.kernels.spelling import DType
-from framefuse.backends.c.kernels.terms import counted_mask, packing_count, slope
+from framefuse.backends.c.kernels.terms import counted_mask, packing_count, slope, usual_slope
 from framefuse.backends.c.kernels.vectors import DIVISIONS, ROWS, Vectors, is_approximated
 from framefuse.backends.plan.kernel import (
     Compute,
@@ -29,6 +29,7 @@ SHUFFLED_STEPS = (-1, 2, 3, 4)  # strides that are loaded whole and then permute
 _SCALAR_OP = 0.6
 _SLOW_OPS = {"divide": 8, "sqrt": 12, "reciprocal": 8, "gcd": 60, "lcm": 60, "lgamma": 60}
 _FUNCTION = 25
+_LONG_PRODUCT = 5  # 64-bit lanes are multiplied in parts
 _BRANCH = 4  # on data, so it is often mispredicted
 
 
@@ -44,6 +45,8 @@ def term_cost(term: Term, vectors: Vectors | None, index: Symbol | None) -> floa
         return 2 if slope(size, index) is not None else 3 * vectors.count
     if isinstance(term, Compute) and term.op is not ops.CAST and term.op.name not in ROWS:
         return vectors.count * cost
+    if isinstance(term, Compute) and term.op.name == "multiply" and term.dtype.kind in "iu":
+        return _LONG_PRODUCT if vectors.width == 8 else cost
     return cost
 
 
@@ -55,14 +58,18 @@ def statement_cost(
         cost = 1 if isinstance(statement, Store) else 2 if statement.position is None else 5
         return cost if statement.where is None else cost + _BRANCH
     if isinstance(statement, Store):
-        return 1.5 * access_cost(statement.offset, statement.value.dtype, vectors, index)
+        return 1.5 * access_cost(statement.offset, statement.value.dtype, vectors, index, True)
     if in_order and counted_mask(statement) is None:
         return 4 * vectors.count
     return 2 if statement.position is None else 5
 
 
-def access_cost(offset: Size, dtype: DType, vectors: Vectors, index: Symbol) -> float:
+def access_cost(
+    offset: Size, dtype: DType, vectors: Vectors, index: Symbol, is_store: bool = False
+) -> float:
     step = slope(offset, index)
+    if step is None and not is_store and (usual := usual_slope(offset, index)):
+        return 4 + access_cost(usual * index, dtype, vectors, index)
     parts = 2 if dtype.kind == "c" else 1
     if step == 1 or step == 0:
         return 1.5 * parts**2

@@ -14,6 +14,7 @@ from framefuse.backends.c.kernels.spelling import DType, c_type, component, suff
 from framefuse.backends.c.kernels.vectors import Vectors
 from framefuse.backends.c.kernels.writer import Code
 from framefuse.backends.plan.kernel import Load, Running, Store
+from framefuse.graph import sizes
 from framefuse.graph.sizes import Size
 
 if TYPE_CHECKING:
@@ -27,22 +28,51 @@ def load(scope: Scope, access: Load | Store) -> Code:
     if lanes is None or step == 0:
         return scope.uniform(f"{array}[{scope.size(offset)}]", dtype)
     mask = lanes.tail if scope.loads_in_range else scope.mask
-    vectors = lanes.vectors
-    if step == 1:
-        text = _load_dense(scope, f"{array} + {scope.size(offset)}", dtype, mask)
-    elif packed := _packed_place(scope, offset, dtype):
+    if packed := _packed_place(scope, offset, dtype):
         start, first = packed
-        text = _access("load", vectors, dtype, first, f"{array} + {start}")
-        text = _repack("expand", scope, dtype, text)
-    elif mask is None and isinstance(step, int) and _is_picked(step, dtype, vectors):
-        text = interleaving.load(f"{array} + {scope.size(offset)}", step, dtype, vectors)
+        text = _access("load", lanes.vectors, dtype, first, f"{array} + {start}")
+        return _loaded(scope, _repack("expand", scope, dtype, text), dtype)
+    if step is None and mask is None and (usual := terms.usual_slope(offset, lanes.index)):
+        return _load_mostly_even(scope, array, offset, usual, dtype)
+    if step == 1 or (mask is None and isinstance(step, int)):
+        return _load_even(scope, f"{array} + {scope.size(offset)}", step, dtype, mask)
+    return scope.by_lane(dtype, lambda lane: f"{array}[{lane.size(offset)}]", unrolled=True)
+
+
+def _load_even(scope: Scope, address: str, step: int, dtype: DType, mask: str | None) -> Code:
+    """Elements that are `step` apart. Only neighbours can be masked."""
+    vectors = scope.vectors
+    if step == 1:
+        text = _load_dense(scope, address, dtype, mask)
+    elif _is_picked(step, dtype, vectors):
+        text = interleaving.load(address, step, dtype, vectors)
         text = f"(ff_vector_{_lane_suffix(vectors, dtype)}){text}"
         text = vectors.fit(text, dtype) if dtype.kind == "i" else text
-    elif mask is None and _is_shuffled(step, dtype, vectors):
-        text = _call("load_every", vectors, dtype, f"{array} + {scope.size(offset)}", str(step))
+    elif _is_shuffled(step, dtype, vectors):
+        text = _call("load_every", vectors, dtype, address, str(step))
     else:
-        return scope.by_lane(dtype, lambda lane: f"{array}[{lane.size(offset)}]", unrolled=True)
-    return scope.refill(scope.let(_from_memory(vectors, text, dtype), dtype, True), dtype)
+        return scope.by_lane(dtype, lambda lane: f"({address})[{lane.lane} * {step}]", True)
+    return _loaded(scope, text, dtype)
+
+
+def _load_mostly_even(scope: Scope, array: str, offset: Size, step: int, dtype: DType) -> Code:
+    """Where a roll wraps or an index is clamped at a place that is known only at run time."""
+    assert scope.lanes is not None
+    writer, index, span = scope.writer, scope.lanes.index, scope.vectors.count - 1
+    first = writer.let("int64_t", scope.size(offset))
+    last = scope.size(sizes.substitute(offset, {index: index + span}))
+    result = writer.let(scope.c_type(dtype, True), "{0}")
+    with writer.block(f"if ({last} - {first} == {step * span})"):
+        even = _load_even(scope.child(), f"{array} + {first}", step, dtype, None)
+        writer.line(f"{result} = {even.text};")
+    with writer.block("else"):
+        uneven = scope.child().by_lane(dtype, lambda lane: f"{array}[{lane.size(offset)}]")
+        writer.line(f"{result} = {uneven.text};")
+    return Code(result, True)
+
+
+def _loaded(scope: Scope, text: str, dtype: DType) -> Code:
+    return scope.refill(scope.let(_from_memory(scope.vectors, text, dtype), dtype, True), dtype)
 
 
 def store(scope: Scope, access: Store, value: Code) -> None:

@@ -435,6 +435,12 @@ class Scope:
         lane = Code(f"ff_size_clamp({crossing}, -1, {self.vectors.count})")
         return self.apply(comparison, [Code(self._lane_numbers(), True), lane], [dtype] * 2, BOOL)
 
+    @property
+    def lane(self) -> object:
+        """The number of the lane that this scalar scope stands for."""
+        assert self._lane is not None
+        return self._lane[1]
+
     def in_lane(self, code: Code, dtype: DType) -> str:
         assert self._lane is not None
         vectors, lane = self._lane

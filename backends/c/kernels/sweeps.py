@@ -12,7 +12,7 @@ from framefuse.backends.c.kernels import costs, terms
 from framefuse.backends.c.kernels.reductions import Tile
 from framefuse.backends.c.kernels.schedule import STRIP
 from framefuse.backends.c.kernels.scope import Lanes, Scope
-from framefuse.backends.c.kernels.vectors import Vectors, is_approximated
+from framefuse.backends.c.kernels.vectors import Vectors
 from framefuse.backends.c.kernels.writer import Code
 from framefuse.backends.plan.kernel import (
     BOOL,
@@ -21,6 +21,7 @@ from framefuse.backends.plan.kernel import (
     Load,
     Loop,
     Reduce,
+    Select,
     Store,
     Term,
     walk_terms,
@@ -31,6 +32,7 @@ from framefuse.graph.sizes import Symbol
 FIRST_LANE = Symbol("first")  # of the vector or tile that scratch belongs to
 _TILE_IN_REGISTERS = 4  # vectors
 _STAGE_CYCLES = 36
+_LONG_CHAIN = 50  # cycles
 
 Body = Callable[[Scope], None]
 
@@ -138,21 +140,27 @@ class Sweep:
         index = self.axis.index
         if not self.flat or sizes.estimate(self.axis.extent) < 4 * self.vectors.count:
             return []
-        roots = [term for statement in self._statements for term in terms.certain_terms(statement)]
+
+        def needs(term: Term) -> Sequence[Term]:
+            if isinstance(term, Select) or index not in term.symbols:
+                return terms.certain_operands(term)
+            return terms.vector_operands(term, index)
+
+        roots = [s.where or terms.counted_mask(s) or s.value for s in self._statements]
         stages: list[list[Term]] = [[]]
+        ready: dict[Term, float] = {}  # the cycles on the longest way to each
         cycles = 0.0
-        for term in terms.walk(roots, terms.certain_operands, self.scope.values):
-            if index not in term.symbols or not isinstance(term, Compute):
+        for term in terms.walk(roots, needs, self.scope.values):
+            if index not in term.symbols or not isinstance(term, Compute | Select):
                 continue
-            if term.dtype.kind in "fc":
-                cost = costs.term_cost(term, self.vectors, index)
-                if cycles + cost > _STAGE_CYCLES and stages[-1] and cost > 1:
-                    stages.append([])
-                    cycles = 0
-                stages[-1].append(term)
-                cycles += cost
-        functions = sum(_is_function(term) for stage in stages for term in stage)
-        return stages[:-1] if functions > 1 else []
+            cost = costs.term_cost(term, self.vectors, index)
+            ready[term] = cost + max(ready.get(operand, 0) for operand in term.operands)
+            if cycles + cost > _STAGE_CYCLES and stages[-1] and cost > 1:
+                stages.append([])
+                cycles = 0
+            stages[-1].append(term)
+            cycles += cost
+        return stages[:-1] if max(ready.values(), default=0) > _LONG_CHAIN else []
 
     def _in_stages(self, stop: str, body: Body) -> None:
         writer, points = self.scope.writer, STRIP * self.vectors.count
@@ -199,10 +207,6 @@ class Sweep:
             costs.term_cost(t, vectors, index) for t in self._terms if isinstance(t, Compute)
         )
         return work >= costs.HEAVY and work >= 6 * len(accesses)
-
-
-def _is_function(term: Term) -> bool:
-    return isinstance(term, Compute) and is_approximated(term.op, term.operands[-1].dtype)
 
 
 def _is_dense(term: Term, axis: Axis) -> bool:

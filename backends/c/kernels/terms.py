@@ -27,6 +27,7 @@ from framefuse.backends.plan.kernel import (
     walk_terms,
 )
 from framefuse.backends.plan.target import PRODUCT
+from framefuse.backends.plan.terms import applications
 from framefuse.graph import ops, sizes
 from framefuse.graph.intervals import interval
 from framefuse.graph.sizes import Size, Symbol
@@ -203,6 +204,35 @@ def slope(size: Size, index: Symbol) -> Size | None:
     if any(index in term.symbols for term in indirect_terms(size)):
         return None
     return direct_slope(size, index)
+
+
+def usual_slope(size: Size, index: Symbol) -> int | None:
+    """The slope between the places where one remainder wraps, or one clamp holds.
+
+    Those only ever take from the growth, so a stretch that has all of it has none of them.
+    """
+    if any(index in term.symbols for term in indirect_terms(size)):
+        return None
+    moving = {atom for atom in sizes.atoms(size) if index in atom.symbols}
+    if len(moving) != 1:
+        return None
+    (atom,) = moving
+    factor, _ = sizes.split_linear(size, atom) or (None, 0)
+    if not isinstance(factor, int):
+        return None
+    if not isinstance(atom, sizes.Apply):
+        return factor
+    operand, bound = atom.left, atom.right
+    if atom.function in ("min", "max") and index in sizes.symbols(bound):
+        operand, bound = bound, operand
+    if atom.function not in ("%", "min", "max") or index in sizes.symbols(bound):
+        return None
+    if atom.function == "%":  # what wraps elsewhere could make up for it
+        within = (each for each in applications([operand]) if index in each.symbols)
+        if any(each.function != "%" or each.right != bound for each in within):
+            return None
+    inner = usual_slope(operand, index)
+    return factor * inner if inner in (1, -1) else None
 
 
 def direct_slope(size: Size, index: Symbol) -> Size | None:

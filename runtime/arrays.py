@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from framefuse.runtime import _dispatch
+from framefuse.runtime._dispatch import extent as extent
 
 
 def byte_strides(array: Any) -> tuple[int, ...]:
@@ -20,8 +21,11 @@ def device_of(array: Any) -> Any:
 
 def may_overlap(first: Any, second: Any) -> bool:
     """Whether the bounds of two arrays' memory overlap, exactly as `Disjoint` judges it."""
-    (start, end), (other_start, other_end) = _dispatch.extent(first), _dispatch.extent(second)
-    return max(start, other_start) < min(end, other_end)
+    return meet(extent(first), extent(second))
+
+
+def meet(first: tuple[int, int], second: tuple[int, int]) -> bool:
+    return max(first[0], second[0]) < min(first[1], second[1])
 
 
 def _foreign_layout(array: Any) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:

@@ -66,6 +66,7 @@ class Inputs:
         self._by_identity: dict[int, tuple[Source, Variable]] = {}
         self._loose_aliases: dict[Object, list[Source]] = defaultdict(list)
         self._written: set[Object] = set()
+        self._identified: dict[Source, Unread] = {}
 
     def example(self, source: Source) -> Any:
         return source.fetch(self._function, self._args)
@@ -83,6 +84,8 @@ class Inputs:
 
     def _identity_guards(self) -> Iterable[Guard]:
         """A write is seen through exactly the sources that reach the same object as now."""
+        if len(self._identified) > 1:
+            yield DistinctObjects(self._identified)
         for written in self._written:
             assert written.source is not None
             for alias in self._loose_aliases[written]:
@@ -98,6 +101,11 @@ class Inputs:
             for other, aliases in self._loose_aliases.items():
                 if other.cls is cls and other not in self._written:
                     yield from (SameObject(other.source, alias) for alias in aliases)  # type: ignore[arg-type]
+
+    def identify(self, array: Value) -> Unread:
+        """The one key for an array from outside. Arrays with different keys stay different."""
+        source = self.inputs[array]
+        return self._identified.setdefault(source, Unread(source))
 
     def note_write(self, target: Object) -> None:
         self._written.add(target)

@@ -28,7 +28,7 @@ class Library:
     is_glue: whether one of its Python functions is inlined.
     read(inputs, source, array): guards an array from outside, and gives its variable.
     call(cx, target, args, kwargs): for those callables, and operators or methods on its arrays.
-    attribute(cx, array, name)
+    attribute(cx, array, name), set_attribute(cx, array, name, value)
     """
 
     array: type
@@ -40,6 +40,7 @@ class Library:
     read: Callable[..., Variable]
     call: Callable[..., Any]
     attribute: Callable[..., Variable]
+    set_attribute: Callable[..., Variable]
 
 
 LIBRARIES: dict[str, Library] = {}

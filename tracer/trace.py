@@ -125,6 +125,8 @@ def _finish(name: str, cx: Context) -> Trace:
     inputs = cx.inputs
     graph = Graph(cx.regions.body, name)
     graph.body.params = tuple(inputs.inputs)
+    for graph_pass in cx.graph_passes.values():
+        graph_pass(graph)
     prune(graph)
     exits = []
     for node in graph.body.walk():
@@ -145,12 +147,12 @@ def _guard_overlap(graph: Graph, inputs: Inputs) -> None:
     aliases = Aliases(graph)
     roots = {root for value in changed for root in aliases.roots(value)}
     written = [value for value in given if value in roots]
-    examples = {value: inputs.example(inputs.inputs[value]) for value in given}
+    extents = {value: arrays.extent(inputs.example(inputs.inputs[value])) for value in given}
     graph.overlapping = frozenset(
         value
         for a in written
         for b in given
-        if a is not b and arrays.may_overlap(examples[a], examples[b])
+        if a is not b and arrays.meet(extents[a], extents[b])
         for value in (a, b)
     )
 

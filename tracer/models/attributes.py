@@ -362,6 +362,8 @@ def _set_attribute(cx: Context, owner: Variable, name: Variable, value: Variable
     owner = cx.resolve(owner)
     if numeric.is_array(owner) and cx.constant(name) == "shape":
         return reshaping.set_shape(cx, owner, value)  # type: ignore[arg-type]
+    if (library := library_of(owner)) is not None:
+        return library.set_attribute(cx, owner, _name(cx, name), value)
     if isinstance(owner, Data):
         return numeric.apply(cx, setattr, owner, name, value)
     return call_special(cx, classes.special(cx, owner, "__setattr__"), owner, name, value)

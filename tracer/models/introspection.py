@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import types
+import weakref
 from typing import Any
 
 from framefuse.runtime.guards import IsObject
@@ -19,6 +20,7 @@ from framefuse.tracer.variables import (
     Field,
     Method,
     Object,
+    Unread,
     Variable,
     is_absent,
     is_const,
@@ -45,6 +47,14 @@ def _variable(cx: Context, environment: Variable, key: Variable) -> Variable:
     if is_const(found := _get_variable(cx, key), None):
         raise cx.error(KeyError(cx.constant(key)))
     return found
+
+
+@models(weakref.ref.__call__)
+def _referent(cx: Context, reference: Variable) -> Variable:
+    source = getattr(cx.resolve(reference), "source", None)
+    if source is None:
+        raise GraphBreak("a weak reference is not one from outside the compiled code")
+    return Unread(Applied(weakref.ref.__call__, source, label=f"{source}()"))
 
 
 def _plain_function(cx: Context, variable: Variable) -> Any:

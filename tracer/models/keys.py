@@ -1,6 +1,7 @@
 """The keys of dicts and the members of sets.
 
 A key is a constant. An object made in the traced call, and an `id`, are their own variables.
+A tensor from outside, which is hashed by its identity, is an `Unread`.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import numpy as np
 
 from framefuse.tracer import constants
 from framefuse.tracer.context import Context
+from framefuse.tracer.libraries import library_of
 from framefuse.tracer.models import classes, numeric
 from framefuse.tracer.models.identity import identical
 from framefuse.tracer.signals import GraphBreak
@@ -36,6 +38,8 @@ def to_store(cx: Context, variable: Variable, known: Known) -> Any:
             if not is_const(classes.special(cx, variable, name), getattr(object, name)):
                 raise GraphBreak(f"a {variable.cls.__name__} with its own {name} is used as a key")
         return variable
+    if isinstance(variable, Data) and library_of(variable) and variable.value in cx.inputs.inputs:
+        return cx.inputs.identify(variable.value)
     key = cx.constant(variable)
     if not constants.is_key(key):
         raise GraphBreak(f"a {type(key).__name__} is used as a key")

@@ -209,7 +209,9 @@ def floats_are_strict(cx: Context) -> bool:
     if cx.strict_outside is None:
         cx.strict_outside = float_errors_raise()
         cx.inputs.guard(FloatErrorsRaise(cx.strict_outside))
-    return cx.strict_outside or any(cx.path.strict_floats)
+    is_strict = cx.strict_outside or any(cx.path.strict_floats)
+    # A gradient needs the expansions that strict code does without.
+    return is_strict and not any(frame.is_differentiated for frame in cx.path.frames)
 
 
 def library_call(
@@ -244,6 +246,8 @@ def library_call(
 def plain_operand(cx: Context, variable: Variable) -> Any:
     """As `operand`, but refusing what would arrive as another class."""
     variable = cx.resolve(variable)
+    if isinstance(variable, Tuple) and isinstance(variable.form, Const):  # such as a torch.Size
+        return library_call(cx, variable.form.value, [Tuple(variable.parts)], {}).value  # type: ignore[attr-defined]
     if isinstance(variable, Tuple) and variable.form is not None:
         raise GraphBreak(f"a {cx.class_of(variable).__name__} is passed to a builtin")
     if isinstance(variable, Tuple):

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from framefuse.runtime.guards import HasKeys
-from framefuse.runtime.sources import Attribute, InstanceAttribute, Item, Source
+from framefuse.runtime.sources import (
+    MISSING,
+    Applied,
+    Attribute,
+    Fixed,
+    InstanceAttribute,
+    Item,
+    Source,
+)
 from framefuse.tracer import constants
 from framefuse.tracer.context import Context
 from framefuse.tracer.inputs import LONGEST_CONTAINER
@@ -37,6 +45,10 @@ def source_of(mapping: Object, key: Any) -> Source:
     assert source is not None
     if isinstance(source, Attribute) and source.name == "__dict__" and type(key) is str:
         return InstanceAttribute(source.owner, key)
+    if isinstance(key, Unread):
+        return Applied(
+            dict.get, source, key.source, Fixed(MISSING), label=f"{source}[{key.source}]"
+        )
     return Item(source, key)
 
 
@@ -46,7 +58,7 @@ def entry(cx: Context, mapping: Object, key: Any, source: Source | None = None) 
     keys, complete = table.form
     if key in keys:
         return table.parts[keys.index(key)]
-    if complete or isinstance(key, Variable):
+    if complete or (isinstance(key, Variable) and not isinstance(key, Unread)):
         return ABSENT
     return cx.inputs.lookup(source or source_of(mapping, key))
 

@@ -109,6 +109,7 @@ def _native_operations() -> dict[Any, str]:
 def _is_operation(name: str) -> bool:
     is_public = not name.startswith("_") or name.startswith(("_foreach_", "_scaled_", "_grouped_"))
     is_fused = name in ("_transformer_encoder_layer_fwd", "_native_multi_head_attention", "_int_mm")
+    is_fused |= name.startswith(("_fused_", "_weight_"))
     return (is_public or is_fused) and name not in _NOT_OPERATIONS
 
 

@@ -3,7 +3,15 @@
 import torch
 
 from framefuse.tracer.libraries import Library
-from framefuse.tracer.models.torch import autograd, sizes, state, tensors  # noqa: F401
+from framefuse.tracer.models.torch import (  # noqa: F401
+    attributes,
+    autograd,
+    higher_order,
+    optimisers,
+    sizes,
+    state,
+    tensors,
+)
 
 LIBRARY = Library(
     array=torch.Tensor,
@@ -19,5 +27,6 @@ LIBRARY = Library(
     is_glue=tensors.is_glue,
     read=tensors.read,
     call=tensors.call,
-    attribute=tensors.attribute,
+    attribute=attributes.read,
+    set_attribute=attributes.write,
 )

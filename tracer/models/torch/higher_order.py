@@ -1,8 +1,7 @@
-"""torch's functions that take the user's. They go by name, so their modules need not load."""
+"""torch's functions that take the user's."""
 
 from __future__ import annotations
 
-import types
 from typing import Any
 
 import attrs
@@ -13,8 +12,9 @@ from framefuse.runtime.tensors import begin_checkpoint, end_checkpoint
 from framefuse.tracer.context import Context
 from framefuse.tracer.libraries import library_of
 from framefuse.tracer.models.frames import inline_ours
-from framefuse.tracer.models.registry import Model, Outcome, models
+from framefuse.tracer.models.registry import Outcome, models
 from framefuse.tracer.models.torch import state
+from framefuse.tracer.models.torch.named import models_named
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import FALSE, NONE, Const, Variable
 
@@ -26,6 +26,7 @@ def _tensor_type(cx: Context, variable: Variable) -> TensorType | None:
     return variable.value.type if library_of(variable) else None  # type: ignore[attr-defined]
 
 
+@models_named("utils.checkpoint.checkpoint")
 def _checkpoint(cx: Context, _: Const, function: Variable, /, *args: Any, **kwargs: Any) -> Outcome:
     is_reentrant = cx.constant(kwargs.pop("use_reentrant", NONE))
     options = {
@@ -51,6 +52,7 @@ models(begin_checkpoint)(lambda cx, options: cx.effect(begin_checkpoint, options
 models(end_checkpoint)(lambda cx: cx.effect(end_checkpoint, can_fail=False))
 
 
+@models_named("nn.attention.flex_attention.flex_attention")
 def _flex_attention(cx: Context, target: Const, /, *args: Variable, **kwargs: Variable) -> Variable:
     """torch applies the user's `score_mod` and `mask_mod`, which it requires to be pure."""
     code = target.value.__code__
@@ -74,19 +76,3 @@ def _flex_attention(cx: Context, target: Const, /, *args: Variable, **kwargs: Va
     if mode.grad and not returns.requires_grad:  # a tensor that `score_mod` captures may
         state.set_mode(cx, attrs.evolve(mode, gradients_vary=True))
     return result
-
-
-_MODELS: dict[tuple[str, str], Model] = {
-    ("torch.utils.checkpoint", "checkpoint"): _checkpoint,
-    ("torch.nn.attention.flex_attention", "flex_attention"): _flex_attention,
-    # Once torch's own compiler has run, it is told of each new module.
-    ("torch._dynamo.mutation_guard", "GenerationTracker.tag"): lambda *_: NONE,
-}
-
-
-def model_of(target: object) -> Model | None:
-    """A model that takes the target after the context."""
-    if type(target) is not types.FunctionType:
-        return None
-    is_torchs = str(target.__globals__.get("__name__")).startswith("torch.")
-    return _MODELS.get((target.__module__, target.__qualname__)) if is_torchs else None

@@ -16,7 +16,7 @@ from framefuse.runtime.sources import Applied
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects.torch.modes import Mode, thread_state
 from framefuse.tracer.libraries import library_of
-from framefuse.tracer.models import items
+from framefuse.tracer.models import cells, items
 from framefuse.tracer.models.registry import MODELS, models, models_each
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import FALSE, NONE, TRUE, Const, Object, Variable
@@ -142,7 +142,11 @@ def _has_override(cx: Context, target: Any, /, *args: Variable) -> Variable:
 
 @models(torch.compiler.is_compiling)
 def _is_compiling(cx: Context) -> Variable:
-    return TRUE
+    """torch's optimisers would take its word to count their steps in single precision."""
+    caller = getattr(cells.home(cx, cx.path.frame.function), "example", None)
+    return Const(
+        not getattr(caller, "__globals__", {}).get("__name__", "").startswith("torch.optim")
+    )
 
 
 @models(torch._C._log_api_usage_once)

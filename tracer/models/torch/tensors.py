@@ -15,40 +15,44 @@ from framefuse.graph.printer import callable_name
 from framefuse.graph.types import INT, TensorType, contiguous_strides
 from framefuse.runtime import directives
 from framefuse.runtime.guards import HasType, Predicate
-from framefuse.runtime.sources import MISSING, Attribute, InstanceAttribute, Source
+from framefuse.runtime.sources import Source
 from framefuse.runtime.tensors import IsTensor, is_strided
 from framefuse.tracer.context import Context
-from framefuse.tracer.dialects.torch import TorchDialect, catalogue, tensors
-from framefuse.tracer.dialects.torch.queries import QUERIES
+from framefuse.tracer.dialects.torch import TorchDialect, tensors
 from framefuse.tracer.inputs import Inputs
 from framefuse.tracer.models import numeric, open_lists
-from framefuse.tracer.models.registry import MODELS, Outcome
-from framefuse.tracer.models.torch import higher_order, state
+from framefuse.tracer.models.registry import Outcome
+from framefuse.tracer.models.torch import named, state
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
-from framefuse.tracer.variables import Const, Data, Method, Object, Tuple, Unread, Variable
+from framefuse.tracer.variables import Const, Data, Object, Tuple, Variable
 
 # Modules whose Python only arranges tensors, modules and modes. The others are not entered.
 _GLUE = tuple(
     f"torch.{name}"
     for name in """
-    nn.modules nn.functional nn._reduction nn.utils.parametrize nn.parameter autograd.grad_mode
-    autograd.function amp.autocast_mode cpu.amp cuda.amp utils._contextlib _jit_internal _VF
-    backends.mha compiler jit._trace _dynamo.mutation_guard
+    nn.modules nn.functional nn._reduction nn.parameter nn.utils.parametri nn.utils.weight_norm
+    nn.utils.spectral_norm nn.utils.clip_grad autograd.grad_mode autograd.function amp.autocast_mode
+    cpu.amp cuda.amp optim.optimizer optim.lr_scheduler optim.sgd optim.adam optim.adagrad
+    optim.rmsprop utils._contextlib utils._foreach_utils _jit_internal _VF backends.mha compiler
+    jit._trace _dynamo.mutation_guard
     """.split()
 )
+_GLUE_FUNCTIONS = """
+    is_tensor typename _assert checkpoint_sequential _get_current_dispatch_mode_stack
+    record_function.__init__
+""".split()
 _FIRST = Const(0)
 _JOINS = (torch.stack, torch.cat, torch.concat)
-_GLUE_FUNCTIONS = (torch.is_tensor, torch.typename, torch._assert)
 
 
 def knows(target: object) -> bool:
-    return TorchDialect.knows(target) or state.knows(target) or bool(higher_order.model_of(target))
+    return TorchDialect.knows(target) or state.knows(target) or bool(named.model_of(target))
 
 
 def is_glue(function: types.FunctionType) -> bool:
-    return function in _GLUE_FUNCTIONS or str(function.__globals__.get("__name__")).startswith(
-        _GLUE
-    )
+    module, name = str(function.__globals__.get("__name__")), function.__code__.co_qualname
+    is_listed = name.partition(".<locals>")[0] in _GLUE_FUNCTIONS
+    return module.startswith(_GLUE) or (is_listed and module.partition(".")[0] == "torch")
 
 
 def read(inputs: Inputs, source: Source, tensor: torch.Tensor) -> Variable:
@@ -97,14 +101,16 @@ def _is_not_strided(tensor: torch.Tensor) -> bool:
 def call(
     cx: Context, target: Any, args: Sequence[Variable], kwargs: Mapping[str, Variable]
 ) -> Outcome:
-    if (model := higher_order.model_of(target)) is not None:
+    if (model := named.model_of(target)) is not None:
         return model(cx, Const(target), *args, **kwargs)
     if target in _JOINS and args and open_lists.is_open(cx, listed := cx.resolve(args[0])):
         return _join_open_list(cx, target, listed, *args[1:], **kwargs)
-    return _apply(cx, target, args, kwargs)
+    if "generator" in kwargs and cx.class_of(kwargs["generator"]) is torch.Generator:
+        return _draw(cx, target, *args, **kwargs)
+    return apply(cx, target, args, kwargs)
 
 
-def _apply(
+def apply(
     cx: Context, target: Any, args: Sequence[Variable], kwargs: Mapping[str, Variable]
 ) -> Variable:
     operands = (
@@ -153,26 +159,14 @@ def _join_open_list(cx: Context, target: Any, listed: Any, dim: Variable = _FIRS
     return cx.effect(target, listed, Const(axis), returns=kind)
 
 
+def _draw(cx: Context, target: Any, /, *args: Any, generator: Variable, **kwargs: Any) -> Variable:
+    """The trial draws from torch's own stream, which it can put back as it was."""
+    (handle,), before = cx.make_real([generator]), len(cx.builder.nodes)
+    result = apply(cx, target, args, kwargs)
+    for node in cx.builder.nodes[before:][-1:]:
+        node.kwargs["generator"] = handle
+    return result
+
+
 def _can_settle(cx: Context, leaf: Any) -> bool:
     return isinstance(leaf, Value) and cx.can_specialise(leaf)
-
-
-def attribute(cx: Context, tensor: Data, name: str) -> Variable:
-    cls, source = tensor.value.type.cls, cx.inputs.inputs.get(tensor.value)
-    found = getattr(cls or torch.Tensor, name, MISSING)
-    if name == "__class__":
-        return MODELS[type](cx, tensor)  # type: ignore[return-value]
-    if found is MISSING and source is not None:
-        held = cx.inputs.lookup(InstanceAttribute(source, name))
-        if isinstance(held, Unread) or cx.resolve(held).__class__ is not Const:
-            return held
-    if found is MISSING and cls is not None:
-        raise cx.error(AttributeError(f"{cls.__name__!r} object has no attribute {name!r}"))
-    if found is not MISSING and found is getattr(torch.Tensor, name, None):
-        if callable(found):
-            return Method((Const(found), tensor))
-        if name == "grad" and source is not None and cls is torch.nn.Parameter:
-            return Unread(Attribute(source, name))  # whatever changes it is a graph break
-        if name in QUERIES or name in catalogue.PROPERTIES:
-            return _apply(cx, getattr, (tensor, Const(name)), {})
-    raise GraphBreak(f"the attribute {name!r} of a tensor is not modelled")

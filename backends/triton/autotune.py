@@ -19,6 +19,7 @@ from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton.attention.pattern import Attention
 from framefuse.backends.triton.compiler import triton_version
 from framefuse.backends.triton.devices import Device, Gpu
+from framefuse.backends.triton.lanes.loops import Lanes
 from framefuse.backends.triton.programs import Builder, Program
 from framefuse.backends.triton.terms import Parameter
 from framefuse.backends.triton.tiling import ProductShape, Tuning, loops_of
@@ -65,7 +66,7 @@ class Autotuner:
         gpu = self.device
         if (
             not isinstance(gpu, Gpu)
-            or isinstance(kernel, Attention)
+            or isinstance(kernel, Attention | Lanes)
             or not _runs_on_any_data(kernel)
         ):
             return usual

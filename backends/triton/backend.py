@@ -10,7 +10,9 @@ from framefuse.backends.plan.planner import plan
 from framefuse.backends.triton.attention.fusion import fuse_attention
 from framefuse.backends.triton.autotune import Autotuner
 from framefuse.backends.triton.devices import choose_device
-from framefuse.backends.triton.host import HostWriter, kernel_of, view_offset
+from framefuse.backends.triton.host import HostWriter, kernel_of
+from framefuse.backends.triton.indices import view_offset
+from framefuse.backends.triton.lanes.loops import run_loops_in_lanes
 from framefuse.backends.triton.programs import Builder
 from framefuse.backends.triton.support import target
 from framefuse.backends.triton.terms import Parameter
@@ -40,6 +42,7 @@ def compile_graph(
     device = choose_device(library)
     planned = plan(graph, target(library))
     fuse_attention(planned)
+    run_loops_in_lanes(planned, library)
     builder = Builder(device, library, _alignment(planned, example_inputs))
     tuner = Autotuner(builder, device, is_thorough=mode == "max-autotune")
     kernels = {node: kernel for node in planned.nodes if (kernel := kernel_of(node)) is not None}

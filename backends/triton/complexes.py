@@ -6,7 +6,7 @@ A complex array is addressed as a real one with one more axis, of length 2.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -14,6 +14,7 @@ import numpy as np
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.terms import Rewriter, Terms
+from framefuse.backends.triton import elementwise
 from framefuse.graph import ops
 from framefuse.graph.ir import Value
 from framefuse.graph.ops import OPS
@@ -96,7 +97,7 @@ def _exp(a: Any, b: Any) -> Any:
 
 
 # Each takes the parts of its operands, and gives a pair or one real term.
-FORMULAS: Mapping[str, Callable[..., Any]] = {
+_FORMULAS: Mapping[str, Callable[..., Any]] = {
     "add": lambda a, b, c, d: (a + c, b + d),
     "subtract": lambda a, b, c, d: (a - c, b - d),
     "multiply": _multiply,
@@ -121,6 +122,13 @@ FORMULAS: Mapping[str, Callable[..., Any]] = {
 _DEPARTURES = {"cupy": {"divide": _divide_as_cupy}}
 
 
+def supports(op: ops.Op, dtypes: Sequence[np.dtype[Any]], result: np.dtype[Any]) -> bool:
+    """Whether an elementwise op can be rendered, on complex operands or on any others."""
+    if any(dtype.kind == "c" for dtype in (*dtypes, result)):
+        return op is ops.CAST or op.name in _FORMULAS
+    return elementwise.supports(op, dtypes)
+
+
 def split_complex(kernel: ir.Kernel) -> tuple[ir.Kernel, dict[Value, Origin]]:
     """For a kernel without results. Reductions and scattered updates must be sums."""
     if not any(term.dtype.kind == "c" for term in kernel.terms):
@@ -139,7 +147,7 @@ class _Pair(ir.Term):
         super().__init__(np.promote_types(self.parts[0].dtype, np.complex64))
 
 
-def _parts(term: ir.Term) -> tuple[ir.Term, ...]:
+def parts_of(term: ir.Term) -> tuple[ir.Term, ...]:
     return term.parts if isinstance(term, _Pair) else (term,)
 
 
@@ -155,7 +163,7 @@ def _real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 class ComplexSplitter(Rewriter):
     def __init__(self, library: str) -> None:
         super().__init__(Terms())
-        self._formulas = {**FORMULAS, **_DEPARTURES.get(library, {})}
+        self._formulas = {**_FORMULAS, **_DEPARTURES.get(library, {})}
         self.stand_ins: dict[Origin, Value] = {}
         self._reductions: dict[ir.Reduce, list[ir.Reduce]] = {}
 
@@ -164,7 +172,7 @@ class ComplexSplitter(Rewriter):
             if isinstance(old, ir.Loop):
                 yield attrs.evolve(old, body=tuple(self.statements(old.body)))
                 continue
-            values, where = _parts(self(old.value)), old.where and self(old.where)
+            values, where = parts_of(self(old.value)), old.where and self(old.where)
             if isinstance(old, ir.Store):
                 for value, (array, index) in zip(values, self._elements(old.array, old.index)):
                     yield ir.Store(array, index, value, where, old.combine)
@@ -173,16 +181,17 @@ class ComplexSplitter(Rewriter):
                 self._reductions[old] = [ir.Reduce(old.combine, v, where, position) for v in values]
                 yield from self._reductions[old]
 
-    def _elements(self, array: Value, index: Iterable[Any]) -> list[tuple[Value, tuple[Any, ...]]]:
-        index, kind = tuple(map(self.size, index)), array.type
+    def real_array(self, array: Value) -> Value:
+        kind = array.type
         if kind.dtype.kind != "c":
-            return [(array, index)]
-        strides = (*(2 * stride for stride in kind.strides), 1)
-        real = attrs.evolve(
-            kind, dtype=_real_dtype(kind.dtype), shape=(*kind.shape, 2), strides=strides
-        )
-        twin = self.stand_ins.setdefault(Origin(array), Value(real))
-        return [(twin, (*index, part)) for part in (0, 1)]
+            return array
+        shape, strides = (*kind.shape, 2), (*(2 * stride for stride in kind.strides), 1)
+        real = attrs.evolve(kind, dtype=_real_dtype(kind.dtype), shape=shape, strides=strides)
+        return self.stand_ins.setdefault(Origin(array), Value(real))
+
+    def _elements(self, array: Value, index: Iterable[Any]) -> list[tuple[Value, tuple[Any, ...]]]:
+        index, real = tuple(map(self.size, index)), self.real_array(array)
+        return [(array, index)] if real is array else [(real, (*index, part)) for part in (0, 1)]
 
     def rebuild(self, term: ir.Term) -> ir.Term:
         is_complex = term.dtype.kind == "c"
@@ -206,10 +215,10 @@ class ComplexSplitter(Rewriter):
                 return _Pair(map(ir.Scalar, values))
             case ir.Select() if is_complex:
                 test, then, otherwise = map(self, term.operands)
-                arms = zip(_parts(then), _parts(otherwise))
+                arms = zip(parts_of(then), parts_of(otherwise))
                 return _Pair(self.terms.select(test, a, b, term.in_range) for a, b in arms)
             case ir.Compute() if is_complex or term.operands[-1].dtype.kind == "c":
-                parts = [part for operand in term.operands for part in _parts(self(operand))]
+                parts = [part for operand in term.operands for part in parts_of(self(operand))]
                 if term.op is ops.CAST:
                     return self._cast(parts, term.dtype)
                 result = self._formulas[term.op.name](*(_Real(self.terms, part) for part in parts))

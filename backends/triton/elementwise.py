@@ -23,7 +23,7 @@ PRODUCT = ops.define("product", ops.Kind.ELEMENTWISE, np.multiply)
 
 _HALF = np.dtype(np.float16)
 
-_LIBDEVICE = {
+LIBDEVICE = {
     **{name: name for name in "cbrt rint exp exp2 expm1 log log2 log10 log1p".split()},
     **{name: name for name in "sin cos tan sinh cosh tanh erf erfc lgamma".split()},
     **{f"arc{name}": f"a{name}" for name in "sin cos tan sinh cosh tanh".split()},
@@ -39,7 +39,7 @@ _COMPARISONS = {
 _LOGICAL = {"and": "&", "or": "|", "xor": "^"}
 
 _NUMPY: Mapping[str, Row] = {
-    **{name: {"f": f"libdevice.{function}({{0}})"} for name, function in _LIBDEVICE.items()},
+    **{name: {"f": f"libdevice.{function}({{0}})"} for name, function in LIBDEVICE.items()},
     **{name: {"biuf": f"{{0}} {symbol} {{1}}"} for name, symbol in _COMPARISONS.items()},
     **{f"bitwise_{name}": {"biu": f"{{0}} {symbol} {{1}}"} for name, symbol in _LOGICAL.items()},
     **{
@@ -110,6 +110,8 @@ _NUMPY: Mapping[str, Row] = {
     "left_shift": {"iu": "left_shift({0}, {1})"},
     "right_shift": {"iu": "right_shift({0}, {1})"},
     "bitwise_count": {"iu": "bit_count({0})"},
+    "from_bfloat16": {"u": "({0}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)"},
+    "to_bfloat16": {"f": "{0}.to(tl.bfloat16).to(tl.uint16, bitcast=True)"},
     "where": {"biuf": "tl.where({0}, {1}, {2})"},
     "real": {"biuf": "{0}"},
     "imag": {"biuf": "like({0}, 0)"},
@@ -147,7 +149,7 @@ def supports(op: Op, dtypes: Sequence[DType]) -> bool:
         return False
     if op.name == "nextafter" and _HALF in dtypes:
         return False
-    return op.name in ("cast", "bitcast") or _lookup(_NUMPY, op, dtypes[-1]) is not None
+    return op is ops.CAST or _lookup(_NUMPY, op, dtypes[-1]) is not None
 
 
 def cost(op: Op, dtypes: Sequence[DType]) -> int:
@@ -167,8 +169,6 @@ def expression(
     """The op on names or calls. As in both libraries, float16 is computed in float32."""
     if op is ops.CAST:
         return cast(operands[0], dtypes[0], result, library)
-    if op.name == "bitcast":
-        return f"{operands[0]}.to({type_name(result)}, bitcast=True)"
     if op.name in _COMPARISONS and dtypes[0].kind != dtypes[1].kind:
         return _compare_mixed_signs(_COMPARISONS[op.name], operands, dtypes)
     template = _lookup(_DEPARTURES.get(library, {}), op, dtypes[-1]) or _lookup(

@@ -17,13 +17,14 @@ from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.triton import host_calls
 from framefuse.backends.triton.complexes import Origin
 from framefuse.backends.triton.devices import Runner
+from framefuse.backends.triton.indices import byte_offset, view_offset
 from framefuse.backends.triton.programs import Program
 from framefuse.backends.triton.scalars import dtype_of, scalar_function
 from framefuse.backends.triton.terms import Parameter
 from framefuse.graph import ops, replay, sizes
 from framefuse.graph.ir import Graph, Label, Node, Value
 from framefuse.graph.liveness import Liveness, uses
-from framefuse.graph.sizes import AXES, Condition, Size, Symbol
+from framefuse.graph.sizes import Condition, Size, Symbol
 from framefuse.graph.types import ArrayType, ObjectType, ScalarType
 
 
@@ -38,18 +39,6 @@ def kernel_of(node: Node) -> ir.Kernel | None:
         else ir.Constant(dtype_of(number).type(number))
     )
     return ir.Kernel((), (ir.Store(array, tuple(node.kwargs["index"]), value),))
-
-
-def view_offset(node: Node) -> Size:
-    """How many bytes past its base's first element a view starts."""
-    if node.op is not ops.VIEW:
-        return node.kwargs.get("offset", 0)
-    origin = dict.fromkeys(AXES[: node.result.type.ndim], 0)
-    return _byte_offset(node.args[0], [sizes.substitute(i, origin) for i in node.kwargs["index"]])
-
-
-def _byte_offset(array: Value, index: Iterable[Size]) -> Size:
-    return ir.element_offset(array, index) * array.type.dtype.itemsize
 
 
 class HostWriter(replay.Writer):
@@ -225,7 +214,7 @@ class HostWriter(replay.Writer):
         if node.op.kind is ops.Kind.VIEW:
             return f"{operands[0]}.view({self._size(view_offset(node))})"
         if node.op is ops.LOAD:
-            offset = self._size(_byte_offset(node.args[0], node.kwargs["index"]))
+            offset = self._size(byte_offset(node.args[0], node.kwargs["index"]))
             classes = self._constant((node.result.type.cls,))
             return f"read(queue, {operands[0]}.view({offset}), {classes})[0]"
         function = scalar_function(node)

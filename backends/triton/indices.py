@@ -11,9 +11,10 @@ from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton import elementwise
 from framefuse.backends.triton.stages import Stage
 from framefuse.backends.triton.tiling import sizes_of
-from framefuse.graph import sizes
+from framefuse.graph import ops, sizes
 from framefuse.graph.intervals import interval
-from framefuse.graph.sizes import Apply, Size, Symbol
+from framefuse.graph.ir import Node, Value
+from framefuse.graph.sizes import AXES, Apply, Size, Symbol
 
 _NARROW = 2**31 - 2**20  # the lanes past the end of a ragged tile must fit as well
 
@@ -46,6 +47,18 @@ def _is_narrow(size: Size) -> bool:
                 return False
         reach += abs(coefficient) * interval(sizes.product(monomial)).magnitude
     return reach < _NARROW
+
+
+def view_offset(node: Node) -> Size:
+    """How many bytes past its base's first element a view starts."""
+    if node.op is not ops.VIEW:
+        return node.kwargs.get("offset", 0)
+    origin = dict.fromkeys(AXES[: node.result.type.ndim], 0)
+    return byte_offset(node.args[0], [sizes.substitute(i, origin) for i in node.kwargs["index"]])
+
+
+def byte_offset(array: Value, index: Iterable[Size]) -> Size:
+    return ir.element_offset(array, index) * array.type.dtype.itemsize
 
 
 def in_order(size: Size) -> list[Symbol]:

@@ -190,6 +190,20 @@ def truncate_uint64(x):
 
 
 @jit
+def is_huge(x):
+    """Whether a float is NaN, or too near the limits of int64."""
+    return (tl.abs(x) < 9.2e18) == 0
+
+
+@jit
+def leaves_domain(result, a, b):
+    """As in `math`: a NaN made of numbers, or an infinity made of finite ones."""
+    were_finite = (tl.abs(a) < float("inf")) & (tl.abs(b) < float("inf"))
+    is_invalid = (result != result) & (a == a) & (b == b)
+    return is_invalid | ((tl.abs(result) == float("inf")) & were_finite)
+
+
+@jit
 def first_of(ahead, a, i, b, j):
     """`(a, i)` or `(b, j)`: a NaN, else `a` if it is `ahead`; in a tie the lesser position."""
     tie = (a == b) | ((a != a) & (b != b))

@@ -11,6 +11,7 @@ from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton.attention.pattern import Attention
 from framefuse.backends.triton.attention.render import AttentionWriter, attention_stage
 from framefuse.backends.triton.devices import Device
+from framefuse.backends.triton.lanes.loops import Lanes
 from framefuse.backends.triton.render import StageWriter
 from framefuse.backends.triton.source import KernelSource
 from framefuse.backends.triton.stages import Schedule, schedule
@@ -40,6 +41,8 @@ class Builder:
     is_aligned: Callable[[Parameter], bool]
 
     def render(self, kernel: ir.Kernel, tuning: Tuning) -> Program:
+        if isinstance(kernel, Lanes):
+            return Program(Schedule((), (), (), kernel.origins), (kernel.launch,))
         if isinstance(kernel, Attention):
             stage = attention_stage(kernel, tuning)
             launch = AttentionWriter(stage, self.library).launch(self.is_aligned)

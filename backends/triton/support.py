@@ -47,9 +47,7 @@ def _supports(library: str, primitive: Node) -> bool:
         return False
     if op.kind is Kind.ELEMENTWISE:
         dtypes = [dtype_of(operand) for operand in primitive.args]
-        if any(dtype.kind == "c" for dtype in (*dtypes, primitive.result.type.dtype)):
-            return op is ops.CAST or op.name in complexes.FORMULAS
-        return elementwise.supports(op, dtypes)
+        return complexes.supports(op, dtypes, primitive.result.type.dtype)
     combine = primitive.kwargs.get("combine")
     if op is ops.SCATTER:
         return _scatters(library, combine, arrays[0].dtype)

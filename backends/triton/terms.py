@@ -86,8 +86,11 @@ class TermWriter:
             self._tiling.pipeline_stages,
             flush_denormals=self._library == "cupy",
         )
-        writes = tuple(map(parameters.index, self._stage.kernel.writes))
+        writes = tuple(map(parameters.index, self._writes()))
         return Launch(source, parameters, self._tiling.outer.steps, writes)
+
+    def _writes(self) -> Iterable[Value]:
+        return self._stage.kernel.writes
 
     def _kind(self) -> str:
         if self._tiling.factors:

@@ -94,14 +94,14 @@ def test_a_misaligned_array_gets_a_kernel_of_its_own(machine):
 
 
 def test_a_loop_goes_out_as_graphs_and_never_waits(simulated):
-    simulated.check(diffuse, np.arange(12.0), 96, exact=True)
+    simulated.check(diffuse, np.arange(40.0), 96, exact=True)
     calls = simulated.cupy.driver.calls
     assert calls["cuGraphLaunch"] == 3 and calls["cuLaunchKernel"] == 48
     assert not calls["cuStreamSynchronize"]
 
 
 def test_graphs_can_be_turned_off(simulated):
-    simulated.check(diffuse, np.arange(12.0), 60, options={"cuda_graphs": False})
+    simulated.check(diffuse, np.arange(40.0), 60, options={"cuda_graphs": False})
     assert not simulated.cupy.driver.calls["cuGraphLaunch"]
 
 

@@ -62,7 +62,7 @@ class _Masking:
         if name == "where" and not has_total(term.operands[0]):
             condition, *arms = term.operands
             for side, arm in enumerate(arms):
-                if isinstance(arm, ir.Constant) and arm.value <= _MASKED:
+                if isinstance(arm, ir.Constant) and arm.value.item() <= _MASKED:
                     masked = condition if side == 0 else self._compute("logical_not", condition)
                     further, rest = self._split(arms[1 - side])
                     return self._compute("logical_or", masked, further) if further else masked, rest

@@ -1,0 +1,1 @@
+"""Loops over scalars as kernels, with one pass of the loop in each lane."""

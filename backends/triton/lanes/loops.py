@@ -1,0 +1,171 @@
+"""Replaces loops over scalars by kernels.
+
+Independent passes go to different lanes. A loop with no such passes anywhere in it runs in one
+lane, which is still far quicker than a launch, or a wait, for every element.
+
+Where a lane may fail, the arrays that the loop writes are saved first. After a failure they are
+restored and the host runs the original loop, which knows how to raise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+import attrs
+import numpy as np
+
+from framefuse.backends.c.host import costs, dependence, ranges
+from framefuse.backends.plan import kernel as ir
+from framefuse.backends.plan.memory import Memory
+from framefuse.backends.plan.ops import KERNEL
+from framefuse.backends.plan.rewriting import dense
+from framefuse.backends.triton.complexes import Origin
+from framefuse.backends.triton.lanes.registers import Unfit
+from framefuse.backends.triton.lanes.render import LaneWriter, Spread
+from framefuse.backends.triton.terms import Launch
+from framefuse.graph import ops, sizes
+from framefuse.graph.ir import Graph, Label, Node, Region, Value
+from framefuse.graph.sizes import Symbol
+from framefuse.graph.types import BOOL, ArrayType, ScalarType
+from framefuse.runtime.logs import log
+
+_FEWEST_PASSES = 4  # that are worth another kernel
+_MOST_LINES = 4000
+
+
+@attrs.frozen(eq=False, slots=False, repr=False, kw_only=True)
+class Lanes(ir.Kernel):
+    """A kernel that is rendered already."""
+
+    launch: Launch
+    origins: Mapping[Value, Origin]
+
+
+def run_loops_in_lanes(planned: Graph, library: str) -> None:
+    if any(node.op is ops.LOOP for node in planned.nodes):
+        _Converter(planned, library).convert(planned.body)
+
+
+class _Converter:
+    def __init__(self, planned: Graph, library: str) -> None:
+        self._memory, self._library = Memory(planned), library
+        self._views = {n.result: n for n in planned.nodes if n.op.kind is ops.Kind.VIEW}
+
+    def convert(self, region: Region) -> None:
+        nodes: list[Node] = []
+        for node in region.nodes:
+            replacement = self._replacement(node) if node.op is ops.LOOP else None
+            if replacement is None and node.region is not None:
+                self.convert(node.region)
+            nodes += replacement or [node]
+        region.nodes = nodes
+
+    def _replacement(self, loop: Node) -> list[Node] | None:
+        assert loop.region is not None
+        trips = costs.trips(loop)
+        if loop.results or trips is None or (isinstance(trips, int) and trips < _FEWEST_PASSES):
+            return None
+        if any(node.op is ops.CALL for node in loop.region.walk()):
+            return None
+        spread = self._spread(loop)
+        inner = (node for node in loop.region.walk() if node.op is ops.LOOP)
+        if not spread and any(self._spread(node) for node in inner):
+            return None
+        try:
+            nodes = self._kernel(loop, spread)
+        except Unfit as reason:
+            log("fusion", "%s: the host runs this loop, as %s", loop.location, reason)
+            return None
+        log(
+            "fusion", "%s: a kernel runs this loop, %d deep in parallel", loop.location, len(spread)
+        )
+        return nodes
+
+    def _is_fixed(self, loop: Node) -> Callable[[Symbol], bool]:
+        assert loop.region is not None
+        bound = {s for node in (loop, *loop.region.walk()) for s in self._memory.binds(node)}
+        return lambda symbol: symbol not in bound and not isinstance(symbol, ir.Indirect)
+
+    def _spread(self, outermost: Node) -> dict[Node, Spread]:
+        """The nest of loops, from this one inwards, whose passes are all independent."""
+        found: dict[Node, Spread] = {}
+        extents: dict[Symbol, sizes.Size] = {}
+        loop: Node | None = outermost
+        while loop is not None and not loop.results and (trips := costs.trips(loop)) is not None:
+            most = ranges.greatest(trips, extents, self._is_fixed(outermost))
+            may_alias, is_fixed = self._memory.may_alias, self._is_fixed(loop)
+            proof = dependence.prove_independent(loop, self._views, may_alias, is_fixed)
+            if most is None or proof is None or proof.apart or _breaks(loop):
+                break
+            found[loop] = Spread(sizes.maximum(most, 1), proof.conditions)
+            extents[ranges.counter(loop)] = trips
+            loop = self._only_worker(loop, proof.written)
+        return found
+
+    def _only_worker(self, loop: Node, written: Iterable[Value]) -> Node | None:
+        """The inner loop that ends each pass, if nothing before it touches what is written."""
+        assert loop.region is not None
+        if len(loop.region.nodes) < 2 or (inner := loop.region.nodes[-2]).op is not ops.LOOP:
+            return None
+
+        def touches(node: Node) -> int:
+            return sum(each.array in written for each in dependence.accesses(node, self._views))
+
+        is_last = loop.region.nodes[-1].op is ops.JUMP
+        return inner if is_last and touches(loop) == touches(inner) else None
+
+    def _kernel(self, loop: Node, spread: Mapping[Node, Spread]) -> list[Node]:
+        accesses = list(dependence.accesses(loop, self._views))
+        if not accesses or any(each.array.type.library != self._library for each in accesses):
+            raise Unfit("its arrays are not all on the GPU")
+        changed = list(dict.fromkeys(each.array for each in accesses if each.writes))
+        flag = Value(dense(accesses[0].array.type, (), np.int32))
+
+        def is_changed(array: Value) -> bool:
+            return any(self._memory.may_alias(array, other) for other in changed)
+
+        writer = LaneWriter(loop, spread, flag, is_changed, self._is_fixed(loop), self._library)
+        launch = writer.launch(lambda parameter: False)
+        if launch.source.text.count("\n") > _MOST_LINES:
+            raise Unfit("it is too long")
+        passed = (each for each in launch.parameters if isinstance(each, Value))
+        operands = tuple(writer.origins.get(each, Origin(each)).value for each in passed)
+        kernel = Lanes((), (), launch=launch, origins=writer.origins)
+        run = Node(KERNEL, operands, {"kernel": kernel}, location=loop.location)
+        if flag not in operands:
+            return [run]
+        written = (launch.parameters[position] for position in launch.writes)
+        saved = [writer.origins.get(each, Origin(each)).value for each in written]  # type: ignore[arg-type]
+        return _attempt(loop, run, flag, [array for array in saved if array is not flag])
+
+
+def _breaks(loop: Node) -> bool:
+    assert loop.region is not None
+    nodes = list(loop.region.walk())
+    inside = {loop.label, *(node.label for node in nodes if node.region is not None)}
+    return any(node.op is ops.JUMP and node.label not in inside for node in nodes)
+
+
+def _attempt(loop: Node, run: Node, flag: Value, written: list[Value]) -> list[Node]:
+    copies = {array: Value(dense(array.type, array.type.shape)) for array in written}
+    code, failed, label = Value(ScalarType(np.int32)), Value(BOOL), Label()
+    restoring = [_copy(array, copy) for array, copy in copies.items()]
+    redo = Region((), [*restoring, loop, Node(ops.JUMP, label=label)])
+    choice = [Node(ops.IF, (failed,), {"expected": True}, region=redo), Node(ops.JUMP, label=label)]
+    return [
+        *(Node(ops.EMPTY, results=(array,)) for array in (flag, *copies.values())),
+        *(_copy(copy, array) for array, copy in copies.items()),
+        Node(ops.STORE, (flag, np.int32(0)), {"index": ()}),
+        run,
+        Node(ops.LOAD, (flag,), {"index": ()}, (code,)),
+        Node(ops.CAST, (code,), results=(failed,)),
+        Node(ops.BLOCK, region=Region((), choice), label=label),
+    ]
+
+
+def _copy(target: Value, source: Value) -> Node:
+    kind: ArrayType = source.type
+    axes = tuple(ir.Axis(Symbol(lower=0, upper=extent - 1), extent) for extent in kind.shape)
+    index = tuple(axis.index for axis in axes)
+    kernel = ir.Kernel(axes, (ir.Store(target, index, ir.Load(source, index)),))
+    return Node(KERNEL, kernel.arrays, {"kernel": kernel})

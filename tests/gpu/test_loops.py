@@ -1,0 +1,89 @@
+"""Loops over scalars become kernels, and still fail as Python's do."""
+
+import math
+
+import numpy as np
+import pytest
+from gpu_machines import WITH_GPU, WITHOUT_GPU, machines
+
+machine = machines(*WITHOUT_GPU, *WITH_GPU)
+
+
+def uniform(*shape):
+    return np.random.default_rng(shape).uniform(-1, 1, shape)
+
+
+def loop_kernels(machine):
+    return [source for source in machine.sources if source.entry.startswith("loop")]
+
+
+def escape_times(out, xs, ys):
+    for i in range(len(ys)):
+        for j in range(len(xs)):
+            z, c, count = 0j, xs[j] + 1j * ys[i], 0
+            while count < 12 and abs(z) < 2:
+                z, count = z * z + c, count + 1
+            out[i, j] = count
+
+
+def rectified_triangle(out, a, b):
+    for i in range(len(a)):
+        for j in range(i + 1):
+            total = 0.0
+            for k in range(len(b)):
+                total += a[i, k] * b[k, j]
+            out[i, j] = total if total > 0 else math.sqrt(j)
+
+
+def pulls(out, points):
+    for i in range(len(points)):
+        for j in range(len(points)):
+            if i != j:
+                offset = points[j] - points[i]
+                out[i] += offset / (1 + (offset * offset).sum())
+
+
+def recurrence(x, rates):
+    for i in range(1, len(x)):
+        x[i] += x[i - 1] * rates[i % 3]
+
+
+@pytest.mark.parametrize(
+    "fn, args",
+    [
+        (escape_times, (np.zeros((5, 9), int), 2 * uniform(9), uniform(5))),
+        (rectified_triangle, (np.zeros((7, 7)), uniform(7, 6), uniform(6, 7))),
+        (pulls, (np.zeros((6, 3)), uniform(6, 3))),
+        (recurrence, (uniform(20), uniform(3))),
+    ],
+    ids=lambda item: getattr(item, "__name__", ""),
+)
+def test_a_nest_is_one_kernel(machine, fn, args):
+    machine.check(fn, *args, exact=fn is not pulls)
+    assert len(loop_kernels(machine)) == 1
+
+
+def test_the_host_runs_the_steps_and_a_kernel_each_sweep(machine):
+    def f(u, v, steps):
+        for _ in range(steps):
+            for i in range(1, len(u) - 1):
+                v[i] = (u[i - 1] + u[i + 1]) / 2
+            for i in range(1, len(u) - 1):
+                u[i] = v[i]
+
+    machine.check(f, uniform(30), np.zeros(30), 9, exact=True)
+    assert [("while" in source.text) for source in loop_kernels(machine)] == [False, False]
+
+
+def test_a_failure_leaves_the_writes_before_it_and_none_after(machine):
+    def f(x):
+        for i in range(len(x)):
+            x[i] += 1
+            x[i] += math.log(10 - i)
+
+    x, expected = machine.place(np.zeros(14)), np.zeros(14)
+    for function, array in [(f, expected), (machine.compile(f), x)]:
+        with pytest.raises(ValueError):
+            function(array)
+    assert loop_kernels(machine)
+    assert np.allclose(x.get() if machine.cupy else x, expected, rtol=1e-15, atol=0)

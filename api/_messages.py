@@ -89,7 +89,7 @@ def too_large(place: Location, cause: str) -> Note:
 def fault(place: Location, error: Exception) -> Note:
     """Also warns, once for each cause."""
     cause = f"framefuse failed with {type(error).__name__}: {error}"
-    remedy = "report it, with the traceback that FRAMEFUSE_VERBOSE=1 adds"
+    remedy = "report it, with the details that FRAMEFUSE_VERBOSE=1 adds"
     if isinstance(error, BackendCompilerFailed):
         cause, remedy = error.args[0].removesuffix(f"; {error.remedy}"), error.remedy or remedy
     note = _uncompiled(place, cause, remedy)

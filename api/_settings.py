@@ -10,7 +10,12 @@ import attrs
 
 from framefuse.backends.registry import Backend, check_options, get_backend, is_built_in
 from framefuse.runtime.config import config
-from framefuse.runtime.errors import BackendCompilerFailed, FramefuseError, warn_once
+from framefuse.runtime.errors import (
+    BackendCompilerFailed,
+    FramefuseError,
+    ToolchainError,
+    warn_once,
+)
 from framefuse.runtime.progress import progress
 from framefuse.runtime.references import Exactly
 
@@ -59,7 +64,10 @@ class Settings:
             if not callable(compiled):
                 raise TypeError(f"it returned {type(compiled).__name__}, which is not callable")
         except Exception as error:
-            raise _failure(backend, error) from error
+            failure = _failure(backend, error)
+            if config.verbose and (script := _script(error, backend, graph, example_inputs, given)):
+                failure.add_note(script)
+            raise failure from error
         return compiled
 
 
@@ -82,6 +90,20 @@ def _failure(backend: str | Backend, error: Exception) -> BackendCompilerFailed:
     return BackendCompilerFailed(
         f"backend {name or type(backend).__name__!r} failed: {cause}", remedy=remedy
     )
+
+
+def _script(
+    error: Exception, backend: Any, graph: Any, inputs: Sequence[Any], given: dict[str, Any]
+) -> str | None:
+    """Shrinking takes many compiles, so not for a compiler that is missing, or hangs."""
+    if isinstance(error, ToolchainError) and not error.output:
+        return None
+    from framefuse.backends.debug import reproduce_failure
+
+    try:
+        return reproduce_failure(backend, graph, inputs, **given)
+    except Exception as second:  # which must not hide the first
+        return f"No script could be written for it: {second!r}"
 
 
 _known: weakref.WeakValueDictionary[tuple[Any, ...], Settings] = weakref.WeakValueDictionary()

@@ -69,7 +69,7 @@ class Config:
     recompile_limit: int  # versions of one function, before further ones run uncompiled
     backend: Any  # what backend="auto" stands for
     disable: bool  # compiled functions run as plain Python
-    verbose: bool  # failures show the internal traceback
+    verbose: bool  # failures show the internal traceback, and a script that reproduces them
     background: bool  # run as plain Python until the compiled code is ready
     num_threads: int | None  # None: see framefuse.runtime.cpu.thread_count
     compile_timeout: float  # seconds for one run of an external compiler

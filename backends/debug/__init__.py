@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -37,42 +38,71 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., tuple[Any, ...]]:
     print(graph, file=sys.stderr)
-    passed_on = dict(options or {})
-    suspect = passed_on.pop("backend", "auto")
-    minify, folder = passed_on.pop("minify", True), passed_on.pop("repro_dir", None)
-    given = {name: value for name, value in (("mode", mode), ("options", passed_on)) if value}
-    backend = functools.partial(suspect if callable(suspect) else get_backend(suspect), **given)
-    tape = Tape(graph)
-    checked = Trial(tape.playing, (), tape, backend)
-
-    def report(trial: Trial, fault: Fault) -> BackendCompilerFailed:
-        name = getattr(suspect, "__name__", suspect)
-        lines = [f"backend {name!r} is at fault in {graph.name}: {fault.description}"]
-        if culprit := first_fault(trial, fault):
-            lines += _describe(graph, tape.original(culprit))
-        if minify:
-            smallest = shrink(trial, fault)
-            arguments = {
-                "mode": mode,
-                "options": {"backend": suspect, "minify": False, **passed_on},
-            }
-            path = write_script(tape.restore(smallest.graph), smallest.inputs, arguments, folder)
-            lines.append(f"To reproduce it in {len(smallest.graph.nodes)} nodes: python {path}")
-        return BackendCompilerFailed("\n".join(lines))
+    inquiry = _Inquiry(graph, mode, options or {})
 
     def run(*inputs: Any) -> tuple[Any, ...]:
-        trial = attrs.evolve(checked, inputs=copy_arrays(inputs))
+        trial = inquiry.trial(inputs)
         try:
-            outputs = tape.record(inputs)
+            outputs = trial.tape.record(inputs)
         except Exception as error:
             if fault := trial.fault():
-                raise report(trial, fault) from fault.cause or error
+                raise inquiry.report(trial, fault) from fault.cause or error
             raise
         if fault := trial.fault():
-            raise report(trial, fault) from fault.cause
+            raise inquiry.report(trial, fault) from fault.cause
         return outputs
 
     return run
+
+
+def reproduce_failure(
+    backend: Any,
+    graph: Graph,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> str | None:
+    """Write a script in which `backend` fails as it has on this graph, and say how to run it."""
+    inquiry = _Inquiry(graph, mode, {**(options or {}), "backend": backend})
+    trial = inquiry.trial(example_inputs)
+    fault = trial.fault()
+    return inquiry.write(shrink(trial, fault)) if fault and fault.cause else None
+
+
+class _Inquiry:
+    """Into one backend's treatment of one graph."""
+
+    def __init__(self, graph: Graph, mode: str | None, options: Mapping[str, Any]) -> None:
+        self._graph, self._mode, self._options = graph, mode, dict(options)
+        self._suspect = self._options.pop("backend", "auto")
+        self._minify = self._options.pop("minify", True)
+        self._folder = self._options.pop("repro_dir", None)
+        given = {key: value for key, value in (("mode", mode), ("options", self._options)) if value}
+        tape, backend = Tape(graph), functools.partial(get_backend(self._suspect), **given)
+        self._whole = Trial(tape.playing, (), tape, backend)
+
+    def trial(self, inputs: Sequence[Any]) -> Trial:
+        return attrs.evolve(self._whole, inputs=copy_arrays(inputs))
+
+    def report(self, trial: Trial, fault: Fault) -> BackendCompilerFailed:
+        name = getattr(self._suspect, "__name__", self._suspect)
+        lines = [f"backend {name!r} is at fault in {self._graph.name}: {fault.description}"]
+        smallest = shrink(trial, fault) if self._minify else trial
+        culprit = first_fault(smallest, fault)
+        if smallest is not trial and (culprit is None or culprit.call is None):
+            culprit = first_fault(trial, fault)  # shrinking has made its own loops and exits
+        if culprit is not None:
+            lines += _describe(self._graph, trial.tape.original(culprit))
+        if self._minify:
+            lines.append(self.write(smallest))
+        return BackendCompilerFailed("\n".join(lines))
+
+    def write(self, trial: Trial) -> str:
+        options = {"backend": self._suspect, "minify": False, **self._options}
+        graph, arguments = trial.tape.restore(trial.graph), {"mode": self._mode, "options": options}
+        path = write_script(graph, trial.inputs, arguments, self._folder)
+        return f"To reproduce it in {len(graph.nodes)} nodes: python {shlex.quote(path)}"
 
 
 def _describe(graph: Graph, node: Node) -> list[str]:

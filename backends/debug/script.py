@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from framefuse.backends.debug.copies import spans
+from framefuse.graph import ops
 from framefuse.graph.ir import Graph
 from framefuse.graph.replay import replay_source
 
@@ -51,8 +52,13 @@ def write_script(
             arrays[id(array)] = (
                 text if span.on_host else f"{spell(sys.modules['cupy'].array)}({text})"
             )
+    # The script's tracer would take a Python bool for a constant, and keep only one arm.
+    tested = {node.args[0] for node in graph.nodes if node.op is ops.IF}
+    inputs = [np.bool_(x) if value in tested else x for value, x in zip(graph.inputs, inputs)]
     items = [f"        {arrays.get(id(value)) or spell(value)}," for value in inputs]
     function = replay_source(graph, "repro", spell)
+    if not all(isinstance(size, int) for value in graph.inputs for size in value.sizes()):
+        arguments = {**arguments, "dynamic": True}
     keywords = ", ".join(f"{name}={spell(value)}" for name, value in arguments.items() if value)
     text = _TEMPLATE.format(
         function=function,
@@ -82,7 +88,7 @@ class _Speller:
             return repr(item) if math.isfinite(item) else f"float('{item}')"
         if cls is dict:
             return "{" + ", ".join(f"{self(k)}: {self(v)}" for k, v in item.items()) + "}"
-        if isinstance(item, np.integer | np.floating) and item.itemsize <= 8:
+        if isinstance(item, np.bool_ | np.integer | np.floating) and item.itemsize <= 8:
             return f"{self(cls)}({self(item.item())})"
         return self._imported(item) or self.stored(item)
 

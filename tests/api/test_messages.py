@@ -1,6 +1,7 @@
 """Messages are short and say where, why, at what cost and what to do; each log topic speaks."""
 
 import re
+import tempfile
 import traceback
 import zlib
 
@@ -80,7 +81,9 @@ def test_a_frame_that_is_too_large(logged, monkeypatch):
 
 
 @pytest.mark.parametrize("verbose", [False, True])
-def test_a_compiler_failure(verbose):
+def test_a_compiler_failure(verbose, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
     def backend(graph, inputs):
         raise RuntimeError("a long story\n" * 200)
 
@@ -89,7 +92,8 @@ def test_a_compiler_failure(verbose):
             framefuse.compile(scale, backend=backend)(X)
     message, _, internals = str(caught[0].message).partition("\nTraceback")
     assert_complete(message, "def scale", "a long story", "interpreter", "FRAMEFUSE_VERBOSE")
-    assert ("in backend" in internals) == verbose
+    assert ("in backend" in internals) == ("To reproduce it" in internals) == verbose
+    assert len(list(tmp_path.glob("*.py"))) == verbose
     assert caught[0].filename == __file__
 
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from checks import check, check_made
-from faulty import cannot_compile_tanh, tanh_is_sin
+from faulty import cannot_compile_tanh_in_a_loop, tanh_is_sin
 
 import framefuse
 from framefuse.backends.debug.copies import copy_arrays
@@ -23,10 +23,11 @@ def failure(fn, *args):
     return str(caught.value)
 
 
-def long_chain():
+def long_chain(header="if True:"):
     """About 200 nodes, one of them a tanh."""
-    lines = ["x = np.cos(x) * y + x[::-1] / 7"] * 40
-    lines[23] = "x = np.tanh(x + 1) - y"
+    lines = [" x = np.cos(x) * y + x[::-1] / 7"] * 40
+    lines[23] = " x = np.tanh(x + 1) - y"
+    lines.insert(0, header)
     namespace = {"np": np}
     exec("def chain(x, y):\n    " + "\n    ".join([*lines, "return x"]), namespace)
     return namespace["chain"]
@@ -99,10 +100,18 @@ def test_looks_inside_a_loop():
     assert "= numpy.tanh(" in failure(debugged(relax, tanh_is_sin, minify=False), np.ones(4), 50)
 
 
-@pytest.mark.parametrize("backend", [tanh_is_sin, cannot_compile_tanh])
-def test_shrinks_200_nodes_to_a_script_that_reproduces_the_fault(backend, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "header"),
+    [
+        (tanh_is_sin, "if True:"),
+        (tanh_is_sin, "for _ in range(30):"),
+        (cannot_compile_tanh_in_a_loop, "for _ in range(30):"),
+    ],
+)
+def test_shrinks_200_nodes_to_a_script_that_reproduces_it(backend, header, tmp_path, monkeypatch):
     x = np.linspace(0, 1, 12)[::2]
-    message = failure(debugged(long_chain(), backend, repro_dir=tmp_path), x, x[::-1] + 1)
+    chain = debugged(long_chain(header), backend, repro_dir=tmp_path)
+    message = failure(chain, x.copy(), x[::-1] + 1)
     nodes, path = re.search(r"in (\d+) nodes: python (.*)", message).groups()
     assert int(nodes) <= 5
     monkeypatch.setenv("PYTHONPATH", sys.modules["faulty"].__file__.removesuffix("faulty.py"))

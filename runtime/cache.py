@@ -150,9 +150,11 @@ def cache_for(code: Any, settings: object) -> Cache:
     return _dispatch.cache_for(code, settings)
 
 
-def reset_caches() -> None:
+def reset_caches(settings: object = None) -> None:
+    """All of them, or those for these settings."""
     for cache in list(_caches):
-        cache.clear()
+        if settings is None or cache.settings is settings:
+            cache.clear()
 
 
 def _forget_other_threads() -> None:

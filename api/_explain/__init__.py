@@ -28,12 +28,16 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
 
     def run(*args: Any, **kwargs: Any) -> Explanation:
         from framefuse._explain.report import Explanation
+        from framefuse.runtime.cache import reset_caches
 
         report = Explanation()
         # Settings compare by identity, so a copy finds nothing in the caches.
-        compiled = wrap(fn, attrs.evolve(settings, fullgraph=False))
-        with report.gathering():
-            report.result = compiled(*args, **kwargs)
+        fresh = attrs.evolve(settings, fullgraph=False)
+        try:
+            with report.gathering():
+                report.result = wrap(fn, fresh)(*args, **kwargs)
+        finally:
+            reset_caches(fresh)
         return report
 
     return run

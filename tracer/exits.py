@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from types import FunctionType
 
 import attrs
 
@@ -13,7 +12,6 @@ from framefuse.graph.ir import Location, Node, Value
 from framefuse.tracer import recipes
 from framefuse.tracer.code.program import Program
 from framefuse.tracer.context import Context
-from framefuse.tracer.libraries import is_glue
 from framefuse.tracer.merge import check_abandoned_generators
 from framefuse.tracer.models import iteration
 from framefuse.tracer.recipes import Recipe
@@ -104,17 +102,11 @@ def break_node(cx: Context, reason: GraphBreak, *, resumes: bool) -> Node:
     frames = cx.path.frames
     programs = [frame.program for frame in frames if not frame.is_ours]
     for program in programs[cx.frames_given :]:
-        if programs.count(program) > 1 and not any(map(_runs_glue, frames)):
+        if programs.count(program) > 1 and not cx.path.is_under_library():  # modules nest
             raise Restart(program, f"it is recursive and {reason.why}")
     kept = [(frame, frame.variables, frame.stack) for frame in frames]
     resumes = resumes and cx.path.handling is None
     return _departure(cx, kept, (), reason.why, resumes=resumes, cause=cause)
-
-
-def _runs_glue(frame: Frame) -> bool:
-    """Calls through a library's modules repeat code, but only as deep as the modules nest."""
-    function = getattr(frame.function, "example", None)
-    return isinstance(function, FunctionType) and is_glue(function)
 
 
 def raising_step_node(cx: Context) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from types import FunctionType
 from typing import Any
 
 import attrs
@@ -10,6 +11,7 @@ import attrs
 from framefuse.graph.ir import Location
 from framefuse.tracer.code.program import Program
 from framefuse.tracer.code.steps import Step
+from framefuse.tracer.libraries import LIBRARIES, is_glue
 from framefuse.tracer.regions import Place
 from framefuse.tracer.variables import Object, Variable
 
@@ -32,6 +34,7 @@ class Frame:
     generator: Object | None = None
     default: Variable | None = None
     is_ours: bool = False  # it runs one of our Python models of a builtin
+    is_differentiated: bool = False  # a gradient will be taken of what it calls
 
     @property
     def step(self) -> Step:
@@ -96,6 +99,11 @@ class Path:
                 code = frame.program.code
                 location = Location(code.co_filename, frame.step.line, code.co_name, location)
         return location
+
+    def is_under_library(self) -> bool:
+        """Whether it is inside the Python of an array library, such as a module or an optimiser."""
+        functions = (getattr(frame.function, "example", None) for frame in self.frames)
+        return bool(LIBRARIES) and any(type(f) is FunctionType and is_glue(f) for f in functions)
 
     def is_protected(self) -> bool:
         """Whether an exception raised here would meet a handler."""

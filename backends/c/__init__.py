@@ -19,6 +19,10 @@ def compile_graph(
 
     Every mode gives the same code. The one option is `fastmath`.
     """
+    if graph.holds_tensors:
+        from framefuse.backends import torch
+
+        return torch.compile_graph(graph, mode=mode, options=options)
     from framefuse.backends.c.host.build import build
 
     return build(graph, fastmath=bool((options or {}).get("fastmath")))

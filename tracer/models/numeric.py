@@ -16,6 +16,7 @@ from framefuse.graph.ir import Value, leaves, map_leaves
 from framefuse.graph.printer import callable_name
 from framefuse.graph.types import BOOL, FLOAT, INERT, INT, STRING, ArrayType, ObjectType, ScalarType
 from framefuse.runtime.guards import FloatErrorsRaise, float_errors_raise
+from framefuse.runtime.sources import Applied, Fixed
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY, PYTHON
 from framefuse.tracer.dialects.protocol import Dialect
@@ -111,10 +112,25 @@ def apply(cx: Context, target: Callable[..., Any], *args: Variable, **kwargs: Va
     """An operator or a conversion, by the dialect that its operands belong to."""
     args = tuple(map(cx.resolve, args))
     is_python = all(map(is_python_number, args[:1] if target is getattr else args))
+    if is_python and LIBRARIES and (setting := _test_setting(cx, target, args)) is not None:
+        return setting
     result = call(cx, PYTHON if is_python else NUMPY, target, args, kwargs)
     if is_python and isinstance(result, Data) and result.value.type == BOOL:
         _note_condition(cx, target, args, result.value)
     return result
+
+
+def _test_setting(cx: Context, target: Any, args: Sequence[Any]) -> Variable | None:
+    """In a module or an optimiser, a test such as `momentum != 0` is guarded, not branched on."""
+    if target not in _COMPARISONS and target is not operator.truth:
+        return None
+    given = [arg.value for arg in args if isinstance(arg, Data)]
+    if not all(value.type == FLOAT and value in cx.inputs.inputs for value in given):
+        return None
+    if not given or not cx.path.is_under_library():
+        return None
+    sources = (cx.inputs.inputs[a.value] if isinstance(a, Data) else Fixed(a.value) for a in args)
+    return cx.inputs.read(Applied(target, *sources))
 
 
 def _note_condition(cx: Context, target: Any, args: Sequence[Variable], result: Value) -> None:

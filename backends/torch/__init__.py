@@ -1,0 +1,28 @@
+"""Graphs of tensors: torch runs the graph, and groups of its calls run as generated kernels.
+
+The kernels come from the `c` or the `triton` backend, by the device of each group. Those see only
+arrays, so views, identity, version counters and the autograd tape all stay torch's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from framefuse.backends.plan.planner import is_library_call
+from framefuse.backends.torch.checkpoints import apply_checkpoints
+from framefuse.backends.torch.fused import Fuser
+from framefuse.backends.torch.partition import partition
+from framefuse.graph.ir import Graph
+from framefuse.runtime import logs, stats
+
+
+def compile_graph(graph: Graph, **settings: Any) -> Callable[..., tuple[Any, ...]]:
+    """`settings` are for the backend that generates the kernels."""
+    fuser = Fuser(graph.name, settings)
+    fused = partition(graph, fuser)
+    left = (node for node in fused.body.walk() if node.call and not fuser.made(node.call.target))
+    stats.bump("library_calls", sum(map(is_library_call, left)))
+    logs.log("fusion", "%s", fused)
+    apply_checkpoints(fused)
+    return fused.replay

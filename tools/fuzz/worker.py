@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import multiprocessing
+import signal
 from multiprocessing.connection import Connection
 
 from fuzz.oracle import Setup, Verdict, judge
 
 _PROGRAMS_PER_CHILD = 250  # loaded libraries pile up
+_WORKING_SECONDS = 20  # of processor time for one program, so that a busy machine is not a hang
+_WAITING_SECONDS = 600  # for a deadlock
 
 
 class Worker:
     """One child serves many programs: a fresh one would spend as long again on filling caches."""
 
-    def __init__(self, setup: Setup, timeout: float = 120) -> None:
-        self._setup, self._timeout = setup, timeout
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
         self._start()
 
     def judge(self, source: str) -> Verdict:
         self._pipe.send(source)
         self._served += 1
         try:
-            verdict = self._pipe.recv() if self._pipe.poll(self._timeout) else Verdict("hung")
+            verdict = self._pipe.recv() if self._pipe.poll(_WAITING_SECONDS) else Verdict("hung")
         except EOFError:
             self._child.join()
-            verdict = Verdict("crashed", f"exit code {self._child.exitcode}")
+            code = self._child.exitcode
+            verdict = Verdict(
+                "hung" if code == -signal.SIGVTALRM else "crashed", f"exit code {code}"
+            )
         if verdict.kind in ("hung", "crashed") or self._served == _PROGRAMS_PER_CHILD:
             self._child.kill()
             self._child.join()
@@ -46,4 +52,5 @@ class Worker:
                 source = pipe.recv()
             except EOFError:
                 return
+            signal.setitimer(signal.ITIMER_VIRTUAL, _WORKING_SECONDS)
             pipe.send(judge(source, self._setup))

@@ -12,7 +12,7 @@ from framefuse.graph.builder import NoRule
 from framefuse.tracer.dialects.numpy import ufuncs
 from framefuse.tracer.dialects.numpy.broadcasting import elementwise
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, expands
-from framefuse.tracer.dialects.numpy.terms import Namespace, Term
+from framefuse.tracer.dialects.numpy.terms import NUMPY_VERSION, Namespace, Term
 
 _ARITHMETIC = {
     "add": np.add,
@@ -62,6 +62,9 @@ def _power_shortcut(base: Term, exponent: Any) -> str | None:
     """The ufunc that `**` calls in place of `power`."""
     if base.dtype.kind == "b":
         raise NoRule("the dtype of a power of booleans depends on the exponent")
+    is_numpy_scalar = isinstance(exponent, Term | np.generic) and not base.xp.term(exponent).is_weak
+    if is_numpy_scalar and not exponent.ndim and NUMPY_VERSION < (2, 3):
+        raise NoRule("the dtype of the power depends on the exponent's value")
     if base.dtype.kind not in "fc" or type(exponent) not in (int, float):
         return None
     return "sqrt" if exponent == 0.5 else "reciprocal" if exponent == -1 else None

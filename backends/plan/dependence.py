@@ -54,6 +54,9 @@ def find_links(steps: Sequence[Step], memory: Memory) -> Links:
         found = links[step] = {}
         used, defined = _names(step, memory)
         found.update((definers[name], Link()) for name in used if name in definers)
+        if isinstance(step, Task):  # a symbol has its value only once its kernel has returned
+            bound = (definers[symbol] for symbol in step.index_symbols if symbol in definers)
+            found.update(dict.fromkeys(bound, Link(forwards=False)))
         own_reads, own_writes = _accesses(step)
         is_visible = any(memory.base(access.array) not in definers for access in own_writes)
         awaited = checks[-1:] if is_visible else _relevant(checks, step)

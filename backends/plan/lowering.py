@@ -15,17 +15,17 @@ from framefuse.backends.plan.indexing import Axes, Position, Read
 from framefuse.backends.plan.kernel import Term
 from framefuse.backends.plan.memory import Memory, is_array
 from framefuse.backends.plan.rewriting import SELECT, dense
-from framefuse.backends.plan.storage import Storage, cost_of
+from framefuse.backends.plan.storage import Storage
+from framefuse.backends.plan.tables import Tables
 from framefuse.backends.plan.target import Target
 from framefuse.backends.plan.tasks import Output, Reshaper, Task
-from framefuse.backends.plan.terms import Prefix, Rewriter, Terms
+from framefuse.backends.plan.terms import Prefix, Replacer, Terms
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import Size
 from framefuse.runtime.logs import log
 
 Step: TypeAlias = Node | Task
-_MIN_REPEATS = 16
 
 
 class Lowering:
@@ -34,6 +34,7 @@ class Lowering:
         self._axes = Axes()
         self._storage = Storage(memory, self._axes, target)
         self._reshape = Reshaper(self._axes, terms, target.scalar_limit)
+        self._tables = Tables(self._axes, terms, target.store_cost)
         self._elements: dict[Read, Term] = {}
         self._rules: dict[ops.Op, Callable[[Node], Iterable[Step]]] = {
             ops.LOAD: self._load,
@@ -63,9 +64,10 @@ class Lowering:
         steps: list[Step] = [_allocate(v, node) for v in node.results if is_array(v)]
         for step in self._rules.get(node.op, self._map)(node):
             if isinstance(step, Task):
-                *tables, task = self._tabulate(self._reshape(step), node)
-                assert isinstance(task, Task)
-                steps += [*tables, *self._untangle(task, node)]
+                fillings, task = self._tables.take_out(self._reshape(step), node)
+                for filling in fillings:
+                    steps += [_allocate(filling.outputs[0].target, node), filling]
+                steps += self._untangle(task, node)
             else:
                 steps.append(step)
         return steps
@@ -268,24 +270,6 @@ class Lowering:
         output = Output(array, index, value, combine=combine if inner else None)
         yield Task(axes, (output,), node.location, inner, ordered=bool(inner))
 
-    def _tabulate(self, task: Task, node: Node) -> list[Step]:
-        """Put in small arrays first what is costly and the same in many rows, as is a function of
-        one coordinate of a grid.
-        """
-        steps: list[Step] = []
-        spill = _Replacer(self._terms)
-        model = next((v.type for v, _ in task.writes + task.reads if is_array(v)), None)
-        for term in _repeated_functions(task, self._target.store_cost) if model else ():
-            used = tuple(axis for axis in task.axes if axis in term.symbols)
-            axes = self._axes.over(axis.extent for axis in used)
-            table = Value(dense(model, [axis.extent for axis in used], term.dtype))
-            filling = Output(table, axes, Rewriter(self._terms, dict(zip(used, axes)))(term))
-            steps += [_allocate(table, node), Task(axes, (filling,), task.location)]
-            spill.replacements[term] = self._terms.load(table, used)
-        if steps:
-            task = attrs.evolve(task, outputs=tuple(each.rewritten(spill) for each in task.outputs))
-        return [*steps, task]
-
     def _untangle(self, task: Task, node: Node) -> list[Step]:
         """If one point writes what another reads, first put what the task reads in temporaries."""
         if not node.writes or not task.axes:
@@ -303,7 +287,7 @@ class Lowering:
             if not tangled.isdisjoint(term.operands):
                 tangled.add(term)
         steps: list[Step] = []
-        spill = _Replacer(self._terms)
+        spill = Replacer(self._terms)
         for output in task.outputs:
             for term in _spillable(output, tangled):
                 if term not in spill.replacements:
@@ -324,39 +308,6 @@ class Lowering:
         pinned = overlap.pinned_axes(load.index, output.index)
         is_pointwise = pinned.issuperset(task.axes + task.within)
         return not is_pointwise and not overlap.are_disjoint(load.index, output.index)
-
-
-class _Replacer(Rewriter):
-    def __init__(self, terms: Terms) -> None:
-        super().__init__(terms)
-        self.replacements: dict[Term, Term] = {}
-
-    def rebuild(self, term: Term) -> Term:
-        return self.replacements.get(term) or super().rebuild(term)
-
-
-def _repeated_functions(task: Task, store_cost: int) -> list[Term]:
-    """The largest costly terms that change along a row but not from one row to the next."""
-    if len(task.axes) < 2 or task.ordered:
-        return []
-    costly: set[Term] = set()
-    for term in task.terms:
-        is_function = isinstance(term, ir.Compute) and cost_of(term.op) > store_cost
-        if (is_function and task.axes[-1] in term.symbols) or not costly.isdisjoint(term.operands):
-            costly.add(term)
-    found, seen = [], set()
-    work = [output.where or output.value for output in task.outputs]
-    while work:
-        term = work.pop()
-        if term in costly and term not in seen:
-            seen.add(term)
-            rows = [axis.extent for axis in task.axes if axis not in term.symbols]
-            is_run = all(sizes.nonnegative(extent - 1) for extent in rows)
-            if is_run and sizes.estimate(sizes.product(rows)) >= _MIN_REPEATS:
-                found.append(term)
-            else:
-                work += term.operands[:1] if isinstance(term, ir.Select) else term.operands
-    return found
 
 
 def _spillable(output: Output, tangled: set[Term]) -> list[Term]:

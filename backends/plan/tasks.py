@@ -92,12 +92,17 @@ class Task:
         return [*sizes_in(self.terms), *stored]
 
     @functools.cached_property
+    def index_symbols(self) -> frozenset[Symbol]:
+        """Those in its extents and indices."""
+        used = [*self.sizes, *(axis.extent for axis in self.axes + self.within)]
+        return frozenset().union(*map(sizes.symbols, used))
+
+    @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
         """Those in its extents and indices, and in the sizes of the values that it uses."""
         values = {value for value, _ in self.reads + self.writes}
-        used = [*self.sizes, *(axis.extent for axis in self.axes + self.within)]
-        used += [size for value in values for size in value.sizes()]
-        return frozenset().union(*map(sizes.symbols, used))
+        used = (size for value in values for size in value.sizes())
+        return self.index_symbols.union(*map(sizes.symbols, used))
 
 
 class Reshaper:

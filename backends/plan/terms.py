@@ -146,6 +146,15 @@ class Rewriter:
         return self.terms.load(array, index)
 
 
+class Replacer(Rewriter):
+    def __init__(self, terms: Terms) -> None:
+        super().__init__(terms)
+        self.replacements: dict[Term, Term] = {}
+
+    def rebuild(self, term: Term) -> Term:
+        return self.replacements.get(term) or super().rebuild(term)
+
+
 def sizes_in(terms: Iterable[Term]) -> Iterable[Size]:
     """The sizes that these terms themselves hold."""
     for term in terms:

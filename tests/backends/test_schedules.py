@@ -5,6 +5,7 @@ import pytest
 from checks import check
 from native_kernels import RUNNABLE, ulp_errors
 
+import framefuse
 from framefuse.backends.c.kernels import helpers, interleaving, memory, render, sweeps
 from framefuse.backends.c.kernels.machine import Machine
 
@@ -126,3 +127,27 @@ def test_rolls_by_amounts_known_only_at_run_time(results_of, dtype):
     loads = results_of(memory, "_load_mostly_even")
     check(f, integers(dtype, 9, 150), exact=True)
     assert loads
+
+
+def test_more_elements_than_32_bits_can_count():
+    """Pages that are only read take no memory."""
+
+    def f(x, picks):
+        x[-3:] += 2
+        rows = x[: 2**31 + 2**16].reshape(-1, 2**16)
+        return x.argmax(), np.flatnonzero(x[:: 2**20]), rows.max(axis=1)[-2:], x[picks]
+
+    x = np.zeros(2**31 + 2**17, np.uint8)
+    x[2**31] = x[2**31 + 9] = 1
+    x[-2] = 7
+    found = framefuse.compile(f, fullgraph=True)(x, np.array([2**31 + 9, -2, 9]))
+    assert [each.tolist() for each in found] == [len(x) - 2, [2**11], [0, 1], [1, 9, 0]]
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("i4", 21), ("u4", 21), ("i8", 50), ("u8", 50)])
+def test_integers_are_divided_exactly_on_either_side_of_what_floats_hold(dtype, bits):
+    limits = np.repeat([9, 2**bits - 1, 2**bits, 2 ** (bits + 1), 2 ** (bits + 4)], 400)
+    a = RNG.integers(-limits * (dtype[0] == "i"), limits).astype(dtype)
+    b = (RNG.integers(0, limits) >> RNG.integers(0, bits, len(a))).astype(dtype) + 1
+    a[::3] -= a[::3] % b[::3] + 1
+    check(lambda a, b: (a // b, a % b), a, b)

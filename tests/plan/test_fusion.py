@@ -207,6 +207,11 @@ def equal_results_are_separate(x):
     return np.exp(x), np.exp(x)
 
 
+@case(noise(7, 5), kernels=2, arrays=0)
+def a_count_is_an_index_only_after_its_kernel(x):
+    x[x[x <= 1].size % 7, 0:1] = x[-1, -1:]
+
+
 @pytest.mark.parametrize(("fn", "args", "kernels", "arrays"), CASES)
 def test_on_a_cpu(fn, args, kernels, arrays):
     backend = Planned()

@@ -34,7 +34,7 @@ def load(scope: Scope, access: Load | Store) -> Code:
         return _loaded(scope, _repack("expand", scope, dtype, text), dtype)
     if step is None and mask is None and (usual := terms.usual_slope(offset, lanes.index)):
         return _load_mostly_even(scope, array, offset, usual, dtype)
-    if step == 1 or (mask is None and isinstance(step, int)):
+    if isinstance(step, int) and (step == 1 or mask is None):
         return _load_even(scope, f"{array} + {scope.size(offset)}", step, dtype, mask)
     return scope.by_lane(dtype, lambda lane: f"{array}[{lane.size(offset)}]", unrolled=True)
 

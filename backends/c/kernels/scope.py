@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from framefuse.backends.c.kernels import costs, elementwise, memory, terms
+from framefuse.backends.c.kernels import costs, division, elementwise, memory, terms
 from framefuse.backends.c.kernels.elementwise import BOOL, CALL, Row
 from framefuse.backends.c.kernels.machine import Machine
 from framefuse.backends.c.kernels.spelling import DType, Literal, c_type, constant, render_size
@@ -306,9 +306,11 @@ class Scope:
             parts = [scope.in_lane(operand, dtype) for operand, dtype in zip(operands, dtypes)]
             return scope._scalar(op, parts, dtypes, result)
 
-        divides = op.name in ("floor_divide", "remainder") and not operands[-1].is_vector
-        if divides and result.kind in "iu":
-            return self._divide(op, texts[0], operands[1].text, result, in_lane)
+        if op.name in ("floor_divide", "remainder") and result.kind in "iu":
+            if not operands[1].is_vector:
+                return division.by_number(self, op, texts[0], operands[1].text, result, in_lane)
+            if self.vectors.width >= 4:
+                return division.by_vector(self, op, texts[0], texts[1], result, in_lane)
         return self.by_lane(result, in_lane)
 
     def _scalar(self, op: Op, texts: Sequence[str], dtypes: Sequence[DType], result: DType) -> str:
@@ -348,24 +350,6 @@ class Scope:
             quiet = self.where(Code(self.guard, True), code, Code(nan), dtype)
             self._silenced[code.text] = self._silenced[quiet.text] = quiet
         return self._silenced[code.text]
-
-    def _divide(
-        self, op: Op, dividend: str, divisor: str, dtype: DType, in_lane: Callable[[Scope], str]
-    ) -> Code:
-        """Integers by one number, which is a multiplication if that is positive."""
-        vectors, writer = self.vectors, self.writer
-        if isinstance(divisor, Literal) and divisor.value <= 0:
-            return self.by_lane(dtype, in_lane)
-        unsigned = f"u{8 * vectors.width}"
-        divider = writer.let(f"ff_divider_{unsigned}", f"ff_make_divider_{unsigned}({divisor})")
-        text = f"ff_vquotient_{vectors.suffix(dtype)}({dividend}, {divider})"
-        if op.name == "remainder":
-            text = f"{dividend} - {text} * {vectors.splat(divisor, dtype)}"
-        result = self.let(text, dtype, True)
-        if not isinstance(divisor, Literal):
-            with writer.block(f"if (FF_RARELY({divisor} <= 0))"):
-                writer.line(f"{result.text} = {self.child().by_lane(dtype, in_lane).text};")
-        return result
 
     def where(self, condition: Code, then: Code, otherwise: Code, dtype: DType) -> Code:
         return self.apply(ops.WHERE, [condition, then, otherwise], [BOOL, dtype, dtype], dtype)

@@ -12,7 +12,7 @@ from framefuse.backends.c.kernels import costs, terms
 from framefuse.backends.c.kernels.reductions import Tile
 from framefuse.backends.c.kernels.schedule import STRIP
 from framefuse.backends.c.kernels.scope import Lanes, Scope
-from framefuse.backends.c.kernels.vectors import Vectors
+from framefuse.backends.c.kernels.vectors import Vectors, is_approximated
 from framefuse.backends.c.kernels.writer import Code
 from framefuse.backends.plan.kernel import (
     BOOL,
@@ -31,7 +31,10 @@ from framefuse.graph.sizes import Symbol
 
 FIRST_LANE = Symbol("first")  # of the vector or tile that scratch belongs to
 _TILE_IN_REGISTERS = 4  # vectors
+_LONG = 4  # vectors
+_MOST_INLINED = 16  # functions
 _STAGE_CYCLES = 36
+_MOST_STAGES = 32
 _LONG_CHAIN = 50  # cycles
 
 Body = Callable[[Scope], None]
@@ -94,6 +97,11 @@ class Sweep:
     def _terms(self) -> list[Term]:
         return walk_terms(term for statement in self._statements for term in statement.terms)
 
+    @functools.cached_property
+    def _functions(self) -> int:
+        computed = (term for term in self._terms if isinstance(term, Compute))
+        return sum(is_approximated(term.op, term.dtype) for term in computed)
+
     def _at(self, position: str, active: int | str) -> Scope:
         """The scope of the vector at a position, of which the first `active` lanes are points."""
         writer, vectors, tail = self.scope.writer, self.vectors, None
@@ -103,6 +111,9 @@ class Sweep:
             writer.line(f"int64_t slot = (uint64_t)({position} - {self.start}) / {vectors.count};")
         symbols = {self.axis.index: position, FIRST_LANE: self.start if self.tile else position}
         refills = any(map(terms.signals, self._terms))
+        is_rare = tail is not None and sizes.estimate(self.axis.extent) >= _LONG * vectors.count
+        if (is_rare and not self._masks_are_free()) or self._functions > _MOST_INLINED:
+            vectors = attrs.evolve(vectors, compact=True)
         lanes = Lanes(self.axis.index, vectors, active, tail, refills)
         return self.scope.child(symbols, lanes=lanes)
 
@@ -138,7 +149,7 @@ class Sweep:
         operations at a time, each waiting for the last.
         """
         index = self.axis.index
-        if not self.flat or sizes.estimate(self.axis.extent) < 4 * self.vectors.count:
+        if not self.flat or sizes.estimate(self.axis.extent) < _LONG * self.vectors.count:
             return []
 
         def needs(term: Term) -> Sequence[Term]:
@@ -147,20 +158,15 @@ class Sweep:
             return terms.vector_operands(term, index)
 
         roots = [s.where or terms.counted_mask(s) or s.value for s in self._statements]
-        stages: list[list[Term]] = [[]]
+        work = {
+            term: costs.term_cost(term, self.vectors, index)
+            for term in terms.walk(roots, needs, self.scope.values)
+            if index in term.symbols and isinstance(term, Compute | Select)
+        }
         ready: dict[Term, float] = {}  # the cycles on the longest way to each
-        cycles = 0.0
-        for term in terms.walk(roots, needs, self.scope.values):
-            if index not in term.symbols or not isinstance(term, Compute | Select):
-                continue
-            cost = costs.term_cost(term, self.vectors, index)
+        for term, cost in work.items():
             ready[term] = cost + max(ready.get(operand, 0) for operand in term.operands)
-            if cycles + cost > _STAGE_CYCLES and stages[-1] and cost > 1:
-                stages.append([])
-                cycles = 0
-            stages[-1].append(term)
-            cycles += cost
-        return stages[:-1] if max(ready.values(), default=0) > _LONG_CHAIN else []
+        return _cut(work)[:-1] if max(ready.values(), default=0) > _LONG_CHAIN else []
 
     def _in_stages(self, stop: str, body: Body) -> None:
         writer, points = self.scope.writer, STRIP * self.vectors.count
@@ -207,6 +213,20 @@ class Sweep:
             costs.term_cost(t, vectors, index) for t in self._terms if isinstance(t, Compute)
         )
         return work >= costs.HEAVY and work >= 6 * len(accesses)
+
+
+def _cut(work: dict[Term, float]) -> list[list[Term]]:
+    """Runs of about equal cost. A cheap op stays with the one whose result it is likely to use."""
+    length = max(_STAGE_CYCLES, sum(work.values()) / _MOST_STAGES)
+    stages: list[list[Term]] = [[]]
+    cycles = 0.0
+    for term, cost in work.items():
+        if stages[-1] and cycles + cost > (length if cost > 1 else 1.25 * length):
+            stages.append([])
+            cycles = 0
+        stages[-1].append(term)
+        cycles += cost
+    return stages
 
 
 def _is_dense(term: Term, axis: Axis) -> bool:

@@ -45,6 +45,8 @@ _APPROXIMATED = frozenset(
     """.split()
 )
 
+_INLINED = frozenset(["exp", "log", "tanh", "hypot"])
+
 ROWS: Mapping[str, Row] = {
     **{name: {"f": _CALL} for name in _APPROXIMATED},
     "exp": {"fc": _CALL},
@@ -138,10 +140,14 @@ def narrowest_lane(dtype: DType) -> int:
 
 @attrs.frozen
 class Vectors:
-    """The vectors of a machine whose lanes are `width` bytes wide."""
+    """The vectors of a machine whose lanes are `width` bytes wide.
+
+    compact: functions are called rather than inlined, which is slower to run but quick to compile.
+    """
 
     machine: Machine
     width: int
+    compact: bool = False
 
     @property
     def count(self) -> int:
@@ -217,7 +223,7 @@ class Vectors:
     def _in_single_precision(
         self, op: Op, operands: Sequence[str], dtype: DType, result: DType
     ) -> str | None:
-        single = Vectors(self.machine, 4)
+        single = attrs.evolve(self, width=4)
         narrowed = [
             single.splat(constant(operand.value, dtype), dtype)
             if isinstance(operand, Literal)
@@ -258,7 +264,9 @@ class Vectors:
         truths = [self.cast(operand, dtype, BOOL) for operand in operands if "{truth" in template]
         return template.format(
             *operands,
-            op=name,
+            op=f"called_{name}"
+            if self.compact and name in _INLINED and dtype.kind == "f"
+            else name,
             all=", ".join(operands),
             t=self.suffix(dtype),
             M=self.c_type(BOOL),

@@ -100,6 +100,17 @@ FF_INLINE V ff_vquotient_T(V a, ff_divider_U by) {
 
 // for f32 f64
 
+FF_INLINE _Bool ff_vdivides_as_T(VS a, VS b, _Bool is_signed) {
+  VU large = ((VU)a + ((U)is_signed << (MANTISSA - 2)) | ((VU)b - 1)) >> (MANTISSA - 2 + is_signed);
+  return !ff_vany_S(ff_vnonzero_S((VS)large));
+}
+
+/* No such quotient is rounded up to a whole number. */
+FF_INLINE VS ff_vquotient_as_T(VS a, VS b) {
+  V quotient = ff_vfloor_T(ff_vfrom_small_T(a) / ff_vfrom_small_T(b));
+  return (VS)(quotient + (T)ROUNDER) - (VS)ALL(ROUNDER);
+}
+
 FF_INLINE V ff_vsquare_T(V x) { return x * x; }
 
 FF_INLINE V ff_vfabs_T(V x) { return (V)((VU)x & ~((U)1 << (BITS - 1))); }

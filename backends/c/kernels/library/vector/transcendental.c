@@ -394,3 +394,13 @@ FF_OUTLINE V ff_verfc_T(V x) {
   V upper = ff_vusual_erfc_T(ff_vminimum_T(ALL(BITS == 32 ? 9 : 26), ff_vfabs_T(x)));
   return ff_vpatch_T(odd, ff_vwhere_T(ff_vsignbit_T(x), 2 - upper, upper), x, LIBM(erfc));
 }
+
+/* For code that seldom runs, or that uses many of them. */
+
+FF_OUTLINE V ff_vcalled_exp_T(V x) { return ff_vexp_T(x); }
+
+FF_OUTLINE V ff_vcalled_log_T(V x) { return ff_vlog_T(x); }
+
+FF_OUTLINE V ff_vcalled_tanh_T(V x) { return ff_vtanh_T(x); }
+
+FF_OUTLINE V ff_vcalled_hypot_T(V x, V y) { return ff_vhypot_T(x, y); }

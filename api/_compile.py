@@ -20,7 +20,7 @@ from framefuse.runtime.directives import Compiled, is_disabled
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OWN_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "__signature__")
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class CompiledFunction(Compiled):
@@ -118,7 +118,7 @@ def wrap(target: Any, settings: Settings) -> Any:
             first = [target.__self__]
         case _:
             function, first = FunctionType(_calling_code(target), {}), [target]
-    if function.__code__.co_flags & _SUSPENDS or is_disabled(function):
+    if function.__code__.co_flags & SUSPENDS or is_disabled(function):
         return target
     return CompiledFunction(target, settings, function, *first)
 

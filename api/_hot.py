@@ -22,13 +22,13 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from framefuse._compile import SUSPENDS
 from framefuse._settings import Settings
 from framefuse.runtime import _dispatch, background
 from framefuse.runtime.hook import is_users
 from framefuse.runtime.stats import stats
 
 _ARRAY_LIBRARIES = ("numpy", "cupy", "torch")
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _DEEPEST_SAMPLE = 50  # frames
 _HOT_SAMPLES = 3
@@ -172,7 +172,9 @@ class HotFunctions:
             frame = frame.f_back
         for key, code in codes.items() if near_arrays else ():
             self._samples[key] += 1
-            is_plain_function = code.co_flags & (inspect.CO_OPTIMIZED | _SUSPENDS) == 1
+            is_plain_function = (
+                code.co_flags & (inspect.CO_OPTIMIZED | SUSPENDS) == inspect.CO_OPTIMIZED
+            )
             if self._samples[key] == _HOT_SAMPLES and is_plain_function:
                 self._adopt(code)
 

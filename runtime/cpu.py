@@ -11,7 +11,7 @@ from pathlib import Path
 
 from framefuse.runtime.config import config
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def thread_count() -> int:
@@ -30,7 +30,18 @@ def thread_count() -> int:
 def usable_cores() -> int:
     """The cores that CPU affinity and a container's quota leave to this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.ceil(min(cores or 1, _quota(_CGROUP))))
+    return max(1, math.ceil(min(cores or 1, *map(_quota, _groups(_CGROUP, _MEMBERSHIPS)))))
+
+
+@functools.cache
+def _groups(root: Path, memberships: Path) -> list[Path]:
+    """Ours and those above it. A container sees its own as the root; a batch job does not."""
+    with contextlib.suppress(OSError):
+        for line in memberships.read_text().splitlines():
+            if line.startswith("0::/"):
+                own = Path(line.removeprefix("0::/"))
+                return [root / group for group in (own, *own.parents)]
+    return [root]
 
 
 @functools.cache

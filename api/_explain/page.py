@@ -81,7 +81,7 @@ def _graph(compiled: CompiledGraph, report: Explanation) -> Iterator[str]:
     yield _folded("Remarks", (shortened(note.text, report) for note in compiled.remarks), "open")
     yield _folded("Guards", compiled.guards)
     yield _folded("Traced graph", [repr(compiled.graph)])
-    yield _folded("After fusion", [format_plan(compiled.plan)] if compiled.plan else [])
+    yield _folded("After fusion", map(format_plan, compiled.plans))
     yield _folded("Generated code", compiled.code)
 
 

@@ -18,7 +18,7 @@ _MOST_STEPS, _MOST_LINES = 150, 12
 
 def picture(compiled: CompiledGraph) -> str:
     canvas = _Canvas(compiled)
-    canvas.region((compiled.plan or compiled.graph).body, 0)
+    canvas.region(compiled.as_run.body, 0)
     if not canvas.shapes:
         return ""
     size = f'viewBox="0 0 {_WIDTH + _MARGIN} {canvas.y}" width="{_WIDTH + _MARGIN}"'
@@ -27,7 +27,7 @@ def picture(compiled: CompiledGraph) -> str:
 
 class _Canvas:
     def __init__(self, compiled: CompiledGraph) -> None:
-        self._timings = compiled.timings
+        self._timings, self._calls = compiled.timings, set(compiled.calls)
         self.shapes: list[str] = []
         self.y = 1
         self._steps = 0
@@ -49,7 +49,9 @@ class _Canvas:
                 self._step("native", self._caption(node), depth, kernel.reads, kernel.writes)
             elif node.call is not None or node.op is ops.MATMUL:
                 reads, made = tuple(node.operands()), (*node.results, *node.writes)
-                self._step("library_call", self._caption(node), depth, reads, made)
+                is_group = node.call is not None and node not in self._calls
+                kind = "native" if is_group else "library_call"
+                self._step(kind, self._caption(node), depth, reads, made)
 
     def _caption(self, step: Node) -> list[str]:
         time = f": {duration(self._timings[step])}" if step in self._timings else ""

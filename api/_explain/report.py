@@ -42,18 +42,29 @@ class Timing:
 
 @attrs.define
 class CompiledGraph:
-    """plan: the graph after fusion, if the backend plans one. remarks: what kept it slower."""
+    """A traced graph, and what the backend made of it.
+
+    plans: the graph after fusion, if the backend plans one; for tensors, each fused group's.
+    grouped: for tensors, the graph with one call in place of each fused group.
+    remarks: what kept it slower.
+    """
 
     graph: Graph
-    plan: Graph | None = None
+    plans: list[Graph] = attrs.Factory(list)
+    grouped: Graph | None = None
     guards: list[str] = attrs.Factory(list)
     remarks: list[Note] = attrs.Factory(list)
     code: list[str] = attrs.Factory(list)
-    read_timings: Callable[[], Mapping[Node, tuple[float, int]]] = dict
+    stopwatches: list[Callable[[], Mapping[Node, tuple[float, int]]]] = attrs.Factory(list)
+
+    @property
+    def as_run(self) -> Graph:
+        return self.grouped or next(iter(self.plans), self.graph)
 
     @property
     def timings(self) -> dict[Node, Timing]:
-        return {node: Timing(node, *totals) for node, totals in self.read_timings().items()}
+        readings = (item for read in self.stopwatches for item in read().items())
+        return {node: Timing(node, *totals) for node, totals in readings}
 
     @property
     def operations(self) -> list[Node]:
@@ -61,12 +72,17 @@ class CompiledGraph:
 
     @property
     def kernels(self) -> list[Node]:
-        return [node for node in (self.plan or self.graph).nodes if node.op is KERNEL]
+        return [node for plan in self.plans for node in plan.nodes if node.op is KERNEL]
 
     @property
     def calls(self) -> list[Node]:
         """What goes back to Python: library calls and effects."""
-        return [node for node in (self.plan or self.graph).nodes if node.call is not None]
+        own = {id(node.call.target) for node in self.graph.nodes if node.call}
+        return [
+            node
+            for node in self.as_run.nodes
+            if node.call is not None and (self.grouped is None or id(node.call.target) in own)
+        ]
 
     @property
     def library_calls(self) -> list[Node]:
@@ -108,7 +124,9 @@ class Explanation:
             case _ if compiled is None:
                 pass
             case "fusion", (Listing(graph=plan),):
-                compiled.plan = plan
+                compiled.plans.append(plan)
+            case "fusion", (Graph() as grouped,):
+                compiled.grouped = grouped
             case "fusion", _:
                 _add(compiled.remarks, _note(message, args))
             case "guards", _:
@@ -116,7 +134,7 @@ class Explanation:
             case "output_code", _:
                 compiled.code.append(_note(message, args).text)
             case "timings", _:
-                compiled.read_timings = message
+                compiled.stopwatches.append(message)
 
     def slowest(self) -> list[Timing]:
         """The timed steps of all the graphs, the longest first."""

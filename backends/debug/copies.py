@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import sys
 from collections.abc import Sequence
@@ -18,6 +19,10 @@ def is_array(value: object) -> bool:
     if type(value) is np.ndarray:
         return not value.dtype.hasobject
     return cupy is not None and type(value) is cupy.ndarray
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 @attrs.define
@@ -61,6 +66,10 @@ def copy_arrays(values: Sequence[Any]) -> tuple[Any, ...]:
     copies: dict[int, Any] = {}
     for span in spans(values):
         copies.update(zip(map(id, span.arrays), _copy(span)))
+    if tensors := {id(value): value for value in values if is_tensor(value)}:
+        detached = copy.deepcopy([tensor.detach() for tensor in tensors.values()])  # views stay so
+        for (key, tensor), duplicate in zip(tensors.items(), detached):
+            copies[key] = duplicate.requires_grad_(tensor.requires_grad)
     return tuple(copies.get(id(value), value) for value in values)
 
 
@@ -74,11 +83,11 @@ def _copy(span: Span) -> list[Any]:
     for array in span.arrays:
         offset = shift + span.offset(array)
         if span.on_host:
-            copy = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
-            copy.flags.writeable = array.flags.writeable
+            duplicate = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
+            duplicate.flags.writeable = array.flags.writeable
         else:
-            copy = type(array)(array.shape, array.dtype, memory.data + offset, array.strides)
-        copies.append(copy)
+            duplicate = type(array)(array.shape, array.dtype, memory.data + offset, array.strides)
+        copies.append(duplicate)
     return copies
 
 

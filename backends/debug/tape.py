@@ -81,7 +81,7 @@ class Tape:
                 outcomes.append(_Outcome((), {}, type(error)))
                 raise
             results = (returned,) if len(node.results) == 1 else returned
-            after = {index: values[index].copy() for index in written}
+            after = dict(zip(written, copy_arrays([values[index] for index in written])))
             outcomes.append(_Outcome(copy_arrays(results), after, None))
             return results
 

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from framefuse.backends.debug.copies import copy_arrays, is_array
+from framefuse.backends.debug.copies import copy_arrays, is_array, is_tensor
 from framefuse.backends.debug.tape import EndOfTape, Tape
 from framefuse.graph.ir import Graph
 
@@ -88,18 +88,32 @@ def _each(
 def _difference(want: Any, got: Any) -> str | None:
     if type(want) is not type(got):
         return f"is a {type(got).__name__}, not a {type(want).__name__}"
+    if is_tensor(want):
+        if want.dtype != got.dtype:
+            return f"is {got.dtype}, not {want.dtype}"
+        size = want.element_size() // (1 + want.is_complex())
+        return _array_difference(_on_host(want), _on_host(got), size)
     if isinstance(want, int):
         return None if want == got else f"is {got}, not {want}"
     if not is_array(want) and not isinstance(want, np.number | np.bool_ | float | complex):
         return None  # an opaque object, which both runs take from the tape
     want, got = (np.asarray(x.get() if hasattr(x, "get") else x) for x in (want, got))
+    return _array_difference(want, got, want.real.itemsize)
+
+
+def _on_host(tensor: Any) -> Any:
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
+    return (tensor.float() if is_narrow else tensor).numpy(force=True)
+
+
+def _array_difference(want: Any, got: Any, component_bytes: int) -> str | None:
     if (want.dtype, want.shape) != (got.dtype, got.shape):
         return f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
     if want.dtype.kind not in "biufc":
         return None
     same = want == got
     if want.dtype.kind in "fc":
-        tolerance = _TOLERANCE.get(want.real.itemsize, 0.0)
+        tolerance = _TOLERANCE.get(component_bytes, 0.0)
         with np.errstate(all="ignore"):
             floor = tolerance * float(np.abs(want[np.isfinite(want)]).max(initial=0))
             same |= np.isclose(got, want, tolerance, min(floor, 1e300), equal_nan=True)

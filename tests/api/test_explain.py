@@ -53,7 +53,7 @@ def test_compiles_afresh_and_keeps_the_backend_but_not_fullgraph():
     double = framefuse.compile(lambda x: x * 2, backend="eager")
     double(np.ones(3))
     (graph,) = framefuse.explain(double)(np.ones(3)).graphs
-    assert graph.plan is None
+    assert not graph.plans
     assert framefuse.explain(framefuse.compile(mixed, fullgraph=True))(np.ones((2, 2))).breaks
 
 
@@ -109,6 +109,15 @@ def test_says_why_two_operations_are_not_fused():
     report = framefuse.explain(lambda x: x[::-1] * x.sum())(np.ones(100_000))
     assert len(report.graphs[0].kernels) == 2
     assert report.graphs[0].remarks
+
+
+def test_tensors_show_their_groups_and_the_calls_left_to_torch():
+    torch = pytest.importorskip("torch")
+    x, w = torch.ones(512, 256), torch.ones(256, 256)
+    report = framefuse.explain(lambda x: ((x * 2).tanh() @ w + 1).relu().exp())(x)
+    assert str(report).startswith("1 graph, 0 graph breaks, 2 kernels, 1 library call")
+    boxes = [attributes["class"] for tag, attributes in Tags(report.html()).found if tag == "rect"]
+    assert boxes == ["native", "library_call", "native"]
 
 
 def test_says_why_nothing_was_compiled():

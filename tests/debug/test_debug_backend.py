@@ -130,3 +130,21 @@ def test_copies_keep_strides_overlap_and_identity():
     assert copies[2] is copies[3]
     copies[2][3, 1] = -1
     assert copies[0][0, 0] == copies[1][1, 3] == -1
+
+
+def test_tensors_are_written_once_and_compared():
+    torch = pytest.importorskip("torch")
+
+    def step(x, w):
+        x.add_(1)
+        return (x * w).tanh() + torch.rand(3) * 0
+
+    def off_by_one(graph, example_inputs):
+        return lambda *inputs: (0, graph(*inputs)[1] + 1)
+
+    x, w = torch.zeros(3), torch.ones(3, requires_grad=True)
+    framefuse.compile(step, backend="debug", fullgraph=True)(x, w).sum().backward()
+    assert x.tolist() == [1, 1, 1]
+    torch.testing.assert_close(w.grad, 1 - x.tanh() ** 2)
+    wrong = debugged(lambda x: x * 2, off_by_one, minify=False)
+    assert "is 3.0 at [0], not 2.0" in failure(wrong, x.bfloat16())

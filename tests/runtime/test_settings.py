@@ -90,6 +90,7 @@ def test_topics_are_quiet_until_asked_for(capsys, caplog):
         ({}, 12),
         ({"cpu.max": "max 100000"}, 12),
         ({"cpu.max": "250000 100000"}, 3),
+        ({"member": "0::/cpu/job", "cpu/cpu.max": "400000 100000"}, 4),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 12),
         ({"cpu/cpu.cfs_quota_us": "20000", "cpu/cpu.cfs_period_us": "100000"}, 1),
     ],
@@ -99,6 +100,7 @@ def test_the_thread_count(files, cores, tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(cpu, "_CGROUP", tmp_path)
+    monkeypatch.setattr(cpu, "_MEMBERSHIPS", tmp_path / "member")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     with config.patch(num_threads=None):

@@ -11,6 +11,7 @@ from framefuse.runtime.errors import (
     BackendCompilerFailed,
     FramefuseError,
     FramefuseWarning,
+    GradientError,
     Unsupported,
 )
 from framefuse.runtime.logs import set_logs
@@ -20,6 +21,7 @@ __all__ = [
     "BackendCompilerFailed",
     "FramefuseError",
     "FramefuseWarning",
+    "GradientError",
     "Unsupported",
     "__version__",
     "allow_in_graph",
@@ -29,6 +31,7 @@ __all__ = [
     "disable",
     "explain",
     "get_backend",
+    "grad",
     "graph_break",
     "is_compiling",
     "list_backends",
@@ -37,6 +40,7 @@ __all__ = [
     "reset",
     "set_logs",
     "stats",
+    "value_and_grad",
 ]
 
 if _typing.TYPE_CHECKING:

@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from framefuse import _messages
+from framefuse._grad import tracing as _gradient_models  # noqa: F401  (registers them)
 from framefuse._settings import Settings
 from framefuse._trampoline import Continuation, Handover
 from framefuse.graph import ops, sizes

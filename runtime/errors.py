@@ -23,6 +23,10 @@ class Unsupported(FramefuseError):
     """
 
 
+class GradientError(Unsupported, TypeError):
+    """A gradient cannot be taken. The message names the cause, and the line where there is one."""
+
+
 class BackendCompilerFailed(FramefuseError):
     """A backend could not compile a graph; ``__cause__`` holds its own error.
 

@@ -70,7 +70,9 @@ class Context:
         self.has_addresses = False  # whether `id` was called
         self.shortcut: str | None = None
         self.iterators: dict[Object, list[Object]] = {}  # over each dict or set
+        self.closing: dict[Object, None] = {}  # generators ever suspended under a handler
         self.breaks: list[Any] = []
+        self.graph_passes: dict[Hashable, Callable[[Any], None]] = {}  # for the finished graph
         self.frames_given = 0  # the user's frames that tracing started in
         self.nodes = 0
         self._steps = self._steps_at_last_node = 0

@@ -105,6 +105,9 @@ class Path:
         functions = (getattr(frame.function, "example", None) for frame in self.frames)
         return bool(LIBRARIES) and any(type(f) is FunctionType and is_glue(f) for f in functions)
 
+    def is_differentiated(self) -> bool:
+        return any(frame.is_differentiated for frame in self.frames)
+
     def is_protected(self) -> bool:
         """Whether an exception raised here would meet a handler."""
         return any(frame.step.handler is not None for frame in self.frames)

@@ -183,6 +183,9 @@ def call(
     if target in _STACKERS and len(args) == 1 and not kwargs:
         if (stacked := _stack_open_list(cx, target, cx.resolve(args[0]))) is not None:
             return stacked
+    if dialect is NUMPY and cx.path.is_differentiated() and NUMPY.knows(target):
+        # A gradient needs the types that a call on an open list would lose.
+        args = [_stack_open_list(cx, np.array, cx.resolve(arg)) or arg for arg in args]
     operands = [operand(cx, arg) for arg in args], {k: operand(cx, v) for k, v in kwargs.items()}
     if LIBRARIES and (library := library_among(leaves(operands))) is not None:
         return library.call(cx, target, args, kwargs)
@@ -227,7 +230,7 @@ def floats_are_strict(cx: Context) -> bool:
         cx.inputs.guard(FloatErrorsRaise(cx.strict_outside))
     is_strict = cx.strict_outside or any(cx.path.strict_floats)
     # A gradient needs the expansions that strict code does without.
-    return is_strict and not any(frame.is_differentiated for frame in cx.path.frames)
+    return is_strict and not cx.path.is_differentiated()
 
 
 def library_call(

@@ -1,0 +1,216 @@
+"""The two ways in: for requests in a traced graph, and for a list of primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import attrs
+
+from framefuse.graph import ops
+from framefuse.graph.autodiff import rules
+from framefuse.graph.autodiff.errors import NotDifferentiable
+from framefuse.graph.autodiff.program import Program, symbols_bound_by, walk
+from framefuse.graph.autodiff.reverse import Reversal
+from framefuse.graph.autodiff.sharing import Sharing
+from framefuse.graph.autodiff.steps import Refusal, handler_like, wrap_primitives
+from framefuse.graph.autodiff.sweep import NameOf, Sweep
+from framefuse.graph.autodiff.terms import Emitter, Term
+from framefuse.graph.ir import Graph, Node, Region, Value, leaves
+from framefuse.graph.sizes import Expr, Symbol, symbols
+from framefuse.graph.types import ArrayType, ObjectType
+
+Route = list[tuple[Region, int]]  # a node's place and those of the nodes around it, outermost first
+
+
+@attrs.frozen
+class Request:
+    """Stands in a graph, as the target of a call, for a gradient that is still to be taken.
+
+    The call's arguments are a real scalar and the inputs that it was computed from, and its results
+    are the gradient by each of those. They are values of their own, defined in this order.
+    is_nested: it lies within what another request covers.
+    """
+
+    is_nested: bool = False
+
+    def __call__(self, *args: object) -> None:
+        raise AssertionError("a request is never run")
+
+
+def differentiate(graph: Graph, name_of: NameOf, refuse: Refusal) -> None:
+    """Put backward code in place of each request. `refuse` makes errors at run time."""
+    origins: dict[Node, Node] = {}
+    requests = [n for n in graph.body.walk() if n.call and isinstance(n.call.target, Request)]
+    for request in requests:
+        _inline(graph, request, origins, name_of)
+        _fulfil(graph, request, name_of)
+    wrap_primitives(graph.body, origins, refuse, {})
+
+
+def backward(
+    primitives: Sequence[Node],
+    inputs: Sequence[Value],
+    cotangents: Mapping[Value, Value],
+    constants: Collection[Value] = (),
+) -> tuple[list[Node], list[Value | None]]:
+    """Primitives that compute the adjoint of each input, or None for zero, from the operands of
+    the given ones and a cotangent for each of their outputs."""
+    end = Node(ops.EXIT)
+    program = Program([*primitives, end], inputs, set())
+    sweep = _sweep(program, list(cotangents), constants, lambda target: None, is_nested=False)
+    for output, cotangent in cotangents.items():
+        sweep.adjoints.add(output, Term(sweep.xp, cotangent))
+    Reversal(sweep).run(program.nodes)
+    found = [sweep.adjoints.finish(value) for value in inputs]
+    gradients = [None if g is None else g.copy().operand for g in found]
+    region = Region(nodes=[*primitives, *sweep.xp.nodes])
+    _insert(
+        region,
+        sweep.recorder.inserted | dict.fromkeys(sweep.xp.nodes[:1], sweep.recorder.inserted[end]),
+    )
+    return _needed(region.nodes, filter(None, gradients)), gradients
+
+
+def _needed(primitives: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+    """Those that lead to the outputs. Every write is taken to."""
+    used: set[object] = set(outputs)
+    kept = []
+    for node in reversed(primitives):
+        binds = symbols_bound_by(node.results) if node.op in (ops.COMPRESS, ops.CAST) else ()
+        if node.writes or not used.isdisjoint([*node.results, *binds]):
+            kept.append(node)
+            sizes = [leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, Expr)]
+            used.update(node.operands(), *map(symbols, sizes))
+    return kept[::-1]
+
+
+def _route(region: Region, goal: Node) -> Route:
+    for index, node in enumerate(region.nodes):
+        if node is goal:
+            return [(region, index)]
+        if node.region is not None and (inner := _route(node.region, goal)):
+            return [(region, index), *inner]
+    return []
+
+
+def _stretches(graph: Graph, request: Node) -> tuple[list[tuple[Region, int, int]], set[Symbol]]:
+    """The runs of nodes from the start of a request to it, and the symbols bound before."""
+    start = next(node for node in graph.body.walk() if request.args[-1] in node.results)
+    bound: set[Symbol] = set()
+    stretches: list[tuple[Region, int, int]] = []
+    for region, end in _route(graph.body, request):
+        before = region.nodes[:end]
+        first = 0 if stretches else before.index(start) + 1 if start in before else end
+        if not stretches:
+            bound.update(symbols_bound_by(region.params))
+            bound.update(
+                symbols_bound_by(value for node in before[:first] for value in node.results)
+            )
+        if stretches or start in before:
+            stretches.append((region, first, end))
+    if not stretches or any(region.nodes[end].op is ops.LOOP for region, _, end in stretches):
+        why = "its branches end in states that cannot be merged"
+        raise NotDifferentiable(why, request.location, "return one type from every branch")
+    return stretches, bound
+
+
+def _inline(graph: Graph, request: Node, origins: dict[Node, Node], name_of: NameOf) -> None:
+    """Put their primitives in place of the calls that a request covers."""
+
+    def flattened(nodes: Sequence[Node]) -> list[Node]:
+        found: list[Node] = []
+        for node in nodes:
+            if node.region is not None:
+                node.region.nodes = flattened(node.region.nodes)
+            if _is_inlined(node, name_of):
+                found += node.call.expansion  # type: ignore[union-attr,arg-type]
+                origins.update(dict.fromkeys(node.call.expansion, node))  # type: ignore[union-attr,arg-type]
+            else:
+                found.append(node)
+        return found
+
+    for region, first, end in _stretches(graph, request)[0]:
+        region.nodes[first:end] = flattened(region.nodes[first:end])
+
+
+def _is_inlined(node: Node, name_of: NameOf) -> bool:
+    """A call on integers alone stays whole if it may fail, since replay can then go on with it."""
+    call = node.call
+    if call is None or call.expansion is None or rules.is_kept_whole(node, name_of):
+        return False
+    kinds = [value.type for value in (*node.results, *call.writes)]
+    if any(kind.dtype.kind in "fc" for kind in kinds):
+        return True
+    is_indexing = all(p.op in (ops.CHECK, ops.LOAD, ops.VIEW, ops.GATHER) for p in call.expansion)
+    return is_indexing or (not call.can_fail and any(isinstance(k, ArrayType) for k in kinds))
+
+
+def _fulfil(graph: Graph, request: Node, name_of: NameOf) -> None:
+    stretches, bound = _stretches(graph, request)
+    nodes = [node for region, first, end in stretches for node in region.nodes[first:end]]
+    output, *inputs = request.args
+    program = Program([*nodes, request], inputs, bound)
+    outputs = [output] if isinstance(output, Value) else []
+    is_nested = request.call.target.is_nested  # type: ignore[union-attr]
+    sweep = _sweep(program, outputs, (), name_of, is_nested=is_nested)
+    xp = sweep.xp
+    xp.location = request.location
+    for value in outputs:
+        sweep.adjoints.add(value, Term(xp, 1.0).to(value.type.dtype))
+    Reversal(sweep).run(program.nodes)
+    xp.location = request.location
+    for value, result in zip(inputs, request.results, strict=True):
+        g = sweep.adjoints.finish(value) or xp.zero(value.type.dtype)
+        operand = g.operand if isinstance(result.type, ArrayType) else xp.convert(g, result.type)
+        xp.nodes.append(Node(ops.CAST, (operand,), {}, (result,), location=xp.location))
+    for node in walk(xp.nodes):
+        if node.call is not None and node.call.can_fail:
+            node.on_error = handler_like(request)
+    sweep.recorder.inserted[request] += xp.nodes
+    _insert(stretches[0][0], sweep.recorder.inserted)
+    stretches[-1][0].nodes.remove(request)
+
+
+def _sweep(
+    program: Program,
+    outputs: Sequence[Value],
+    constants: Collection[Value],
+    name_of: NameOf,
+    *,
+    is_nested: bool,
+) -> Sweep:
+    values = [*program.inputs, *program.producer]
+    kinds = [value.type for value in values if isinstance(value.type, ArrayType)]
+    places = [(kind.library, kind.device) for kind in kinds if kind.library != "numpy"]
+    xp = Emitter(*(places or [("numpy", "cpu")])[0], is_nested=is_nested)
+    sharing = Sharing(program, lambda node: rules.has_fresh_results(node, name_of))
+    sweep = Sweep(program, sharing, xp, outputs, constants, name_of)
+    _check_writes(sweep)
+    rules.check_calls(sweep)
+    return sweep
+
+
+def _check_writes(sweep: Sweep) -> None:
+    program = sweep.program
+    for node, changed in sweep.sharing.changed.items():
+        for root in changed:
+            is_direct = root in node.writes or not isinstance(root.type, ObjectType)
+            if root not in program.birth and is_direct:
+                why = "it writes to an argument, or to another array that it did not make"
+                raise NotDifferentiable(why, node.location, "write to a copy")
+    for root, write in sweep.sharing.stale_reads.items():
+        if root in sweep.active:
+            why = (
+                "it writes to an array that a loop, a branch or a list has given a second name,"
+                " and then reads it by the other"
+            )
+            raise NotDifferentiable(why, write.location, "copy the array where it gets that name")
+
+
+def _insert(region: Region, inserted: Mapping[Node, list[Node]]) -> None:
+    nodes = []
+    for node in region.nodes:
+        if node.region is not None:
+            _insert(node.region, inserted)
+        nodes += [*inserted.get(node, ()), node]
+    region.nodes = nodes

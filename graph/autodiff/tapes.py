@@ -1,0 +1,179 @@
+"""Where the forward code leaves a value for the backward code, once for each pass of its loops.
+
+A tape is an array with an axis for each loop, so that a store fuses with what computes the value.
+Where the number of passes or the shape has no bound beforehand, it is a dict instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from framefuse.graph import sizes
+from framefuse.graph.autodiff.program import Program
+from framefuse.graph.autodiff.terms import DType, Emitter, Shape, Term
+from framefuse.graph.ir import Node, Value
+from framefuse.graph.sizes import AXES, Apply, Size, Symbol
+from framefuse.graph.types import OBJECT, ScalarType, Type
+
+_MOST_RESERVED = 1 << 24  # elements of a tape that may be left mostly unused
+
+Translate = Callable[[Size], Size]  # from a size of the forward code to one of the backward code
+
+
+class Recorder:
+    """Adds to the forward code: `inserted[node]` is to go before that node."""
+
+    def __init__(self, program: Program, xp: Emitter) -> None:
+        self.program, self.xp = program, xp
+        self.inserted: dict[Node, list[Node]] = defaultdict(list)
+
+    def before(self, point: Node) -> contextlib.AbstractContextManager[None]:
+        return self.xp.into(self.inserted[point])
+
+    def tape(self, point: Node, dtype: DType, shape: Shape | None = None) -> Tape:
+        """For arrays of that shape, or else scalars, with one place for each visit to the point."""
+        owners = self.program.owners[point]
+        if shape is not None or self.xp.has_scalars:
+            for site in owners or (point,):
+                loops = self.program.loops_around(point)[len(self.program.loops_around(site)) :]
+                if loops or not self.program.loops_around(site):
+                    room = self._room(site, loops, shape or ())
+                    if room is not None:
+                        return _ArrayTape(self, site, loops, room, dtype, shape)
+        return _ShelfTape(self, point, dtype, shape)
+
+    def _room(self, site: Node, loops: Sequence[Node], shape: Shape) -> Shape | None:
+        """A shape, known before `site`, that holds every pass."""
+        if any(loop.args[0] is None for loop in loops):
+            return None
+        wanted = (*(trips(loop) for loop in loops), *shape)
+        unknown = self.program.bound_inside[site]
+        bounds = [_bound(length, unknown, upper=True) for length in wanted]
+        if any(length is None for length in bounds):
+            return None
+        room = tuple(sizes.maximum(length, 0) for length in bounds if length is not None)
+        is_exact = tuple(bounds) == wanted and not any(map(self.program.escapes, loops))
+        return room if is_exact or sizes.estimate(sizes.product(room)) <= _MOST_RESERVED else None
+
+
+class Tape(Protocol):
+    def store(self, term: Term) -> None:
+        """Emitted into the forward code."""
+
+    def load(self, translate: Translate) -> Term:
+        """Emitted into the backward code."""
+
+
+class _ArrayTape:
+    def __init__(
+        self,
+        recorder: Recorder,
+        site: Node,
+        loops: Sequence[Node],
+        room: Shape,
+        dtype: DType,
+        shape: Shape | None,
+    ) -> None:
+        self._counters, self._shape = _counters(loops), shape
+        with recorder.before(site):
+            self._array = recorder.xp.empty(dtype, room)
+        # A loop around `site` makes the array anew at each pass.
+        self._shelf = Shelf(recorder, site) if recorder.program.owners[site] else None
+        if self._shelf is not None:
+            with recorder.before(site):
+                self._shelf.put(self._array.operand)
+
+    def _place(self, array: Term, translate: Translate) -> tuple[Term, list[Size]]:
+        index = [translate(counter.size) for counter in self._counters]
+        if self._shape is None:
+            return array, index
+        shape = [translate(length) for length in self._shape]
+        return array.view(shape, [*index, *AXES[: len(shape)]]), []
+
+    def store(self, term: Term) -> None:
+        array, index = self._place(self._array, lambda size: size)
+        if self._shape is None:
+            array.store(index, term.to(array.dtype))
+        else:
+            array.assign(term)
+
+    def load(self, translate: Translate) -> Term:
+        whole, xp = self._array, self._array.xp
+        if self._shelf is not None:
+            kind = xp.array_type(whole.dtype, tuple(map(translate, whole.shape)))
+            whole = Term(xp, self._shelf.get(kind, translate))
+        array, index = self._place(whole, translate)
+        return array.element(index) if self._shape is None else array
+
+
+class _ShelfTape:
+    def __init__(self, recorder: Recorder, point: Node, dtype: DType, shape: Shape | None) -> None:
+        self._xp, self._shelf = recorder.xp, Shelf(recorder, point)
+        self._scalar, self._shape = ScalarType(dtype.type), shape
+
+    def store(self, term: Term) -> None:
+        is_scalar = self._shape is None
+        self._shelf.put(self._xp.convert(term, self._scalar) if is_scalar else term.copy())
+
+    def load(self, translate: Translate) -> Term:
+        kind: Type = self._scalar
+        if self._shape is not None:
+            kind = self._xp.array_type(self._scalar.dtype, tuple(map(translate, self._shape)))
+        return Term(self._xp, self._shelf.get(kind, translate))
+
+
+class Shelf:
+    """A dict of Python objects, by the counters of the loops around a point."""
+
+    def __init__(self, recorder: Recorder, point: Node) -> None:
+        program, self._xp = recorder.program, recorder.xp
+        self._counters = _counters(program.loops_around(point))
+        with recorder.before((*program.owners[point], point)[0]):
+            self._entries = self._xp.effect(dict, returns=OBJECT)
+
+    def put(self, item: Any) -> None:
+        self._xp.effect(operator.setitem, self._entries, self._counters, item)
+
+    def get(self, kind: Type, translate: Translate) -> Value:
+        key = tuple(self._xp.size_value(translate(counter.size)) for counter in self._counters)
+        return self._xp.effect(operator.getitem, self._entries, key, returns=kind)
+
+
+def _counters(loops: Sequence[Node]) -> tuple[Value, ...]:
+    return tuple(loop.region.params[0] for loop in loops)  # type: ignore[union-attr]
+
+
+def trips(loop: Node) -> Size:
+    """Of a counted loop."""
+    count = loop.args[0]
+    return count.size if isinstance(count, Value) else count
+
+
+def _bound(size: Size, unknown: set[Symbol], *, upper: bool) -> Size | None:
+    """An upper or a lower bound that mentions none of the unknown symbols."""
+    for atom in sizes.atoms(size):
+        if unknown.isdisjoint(atom.symbols):
+            continue
+        slope, rest = sizes.split_linear(size, atom) or (None, 0)
+        if slope is None or not (sizes.nonnegative(slope) or sizes.nonnegative(-slope)):
+            return None
+        limit = _limit(atom, unknown, upper=upper == sizes.nonnegative(slope))
+        return None if limit is None else _bound(slope * limit + rest, unknown, upper=upper)
+    return size
+
+
+def _limit(atom: Size, unknown: set[Symbol], *, upper: bool) -> Size | None:
+    if isinstance(atom, Symbol):
+        return atom.upper if upper else atom.lower
+    assert isinstance(atom, Apply)
+    left, right = (_bound(side, unknown, upper=upper) for side in (atom.left, atom.right))
+    if atom.function == ("min" if upper else "max") and (left is None or right is None):
+        return right if left is None else left
+    divides = atom.function == "//" and isinstance(atom.right, int) and atom.right > 0
+    if left is None or right is None or not (divides or atom.function in ("min", "max")):
+        return None
+    return sizes.FUNCTIONS[atom.function](left, right)

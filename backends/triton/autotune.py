@@ -61,6 +61,13 @@ class Autotuner:
     def choose(self, kernels: Sequence[ir.Kernel]) -> list[Program]:
         return [self._best(kernel) for kernel in kernels]
 
+    def least_seconds(self, kernel: ir.Kernel) -> float:
+        """The time that the quickest tiling takes."""
+        assert isinstance(self.device, Gpu)
+        usual = self.builder.render(kernel, self.device.tuning)
+        tunings = [self.device.tuning, *self._rivals(kernel, usual)]
+        return min(self._race(self.device, kernel, tunings).values(), default=math.inf)
+
     def _best(self, kernel: ir.Kernel) -> Program:
         usual = self.builder.render(kernel, self.device.tuning)
         gpu = self.device
@@ -75,8 +82,12 @@ class Autotuner:
             return usual
         shapes = [sizes.hint(n) for array in kernel.arrays for n in array.type.shape]
         key = ("tuning", gpu.name, triton_version(), repr((usual.sources, shapes, tunings)))
-        winner = diskcache.get_or_build(key, lambda: b"%d" % self._race(gpu, kernel, tunings))
-        return self.builder.render(kernel, tunings[int(winner)])
+
+        def race() -> bytes:
+            seconds = self._race(gpu, kernel, tunings)
+            return b"%d" % min(seconds, key=seconds.__getitem__, default=0)
+
+        return self.builder.render(kernel, tunings[int(diskcache.get_or_build(key, race))])
 
     def _rivals(self, kernel: ir.Kernel, usual: Program) -> Iterator[Tuning]:
         base, work = self.device.tuning, _work(kernel)
@@ -92,8 +103,8 @@ class Autotuner:
                 yield attrs.evolve(base, tile=tile, warps=warps)
             yield from (attrs.evolve(base, parts=parts) for parts in (0, 0.5, 2))
 
-    def _race(self, gpu: Gpu, kernel: ir.Kernel, tunings: Sequence[Tuning]) -> int:
-        """The position of the quickest tuning."""
+    def _race(self, gpu: Gpu, kernel: ir.Kernel, tunings: Sequence[Tuning]) -> dict[int, float]:
+        """The seconds that the tunings take, by position."""
         programs: dict[Any, tuple[int, Program]] = {}
         for position, tuning in enumerate(tunings):
             program = self.builder.render(kernel, tuning)
@@ -110,7 +121,7 @@ class Autotuner:
                     log("cache", "%s takes %.1f us", tunings[position], seconds[position] * 1e6)
         except MemoryError:
             log("cache", "there is no room for scratch copies, so tuning stops")
-        return min(seconds, key=seconds.__getitem__, default=0)
+        return seconds
 
 
 def _work(kernel: ir.Kernel) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,15 +10,17 @@ from typing import Any
 from framefuse.backends.plan.planner import plan
 from framefuse.backends.triton.attention.fusion import fuse_attention
 from framefuse.backends.triton.autotune import Autotuner
+from framefuse.backends.triton.contest import wins_against_cupy
 from framefuse.backends.triton.devices import choose_device
 from framefuse.backends.triton.host import HostWriter, kernel_of
 from framefuse.backends.triton.indices import view_offset
 from framefuse.backends.triton.lanes.loops import run_loops_in_lanes
+from framefuse.backends.triton.products import beats_library
 from framefuse.backends.triton.programs import Builder
 from framefuse.backends.triton.support import target
 from framefuse.backends.triton.terms import Parameter
 from framefuse.graph import ops, sizes
-from framefuse.graph.ir import Graph
+from framefuse.graph.ir import Graph, Node
 from framefuse.graph.sizes import Symbol
 from framefuse.graph.types import ArrayType
 from framefuse.runtime.logs import log
@@ -40,11 +43,16 @@ def compile_graph(
         return torch.compile_graph(graph, mode=mode, options=options)
     library = _library(graph)
     device = choose_device(library)
-    planned = plan(graph, target(library))
+    is_thorough = mode == "max-autotune"
+    inlines_matmul: Callable[[Node], bool] = beats_library
+    if is_thorough and library == "cupy":
+        aligned = Builder(device, library, lambda parameter: True)
+        inlines_matmul = functools.partial(wins_against_cupy, Autotuner(aligned, device, True))
+    planned = plan(graph, target(library, inlines_matmul))
     fuse_attention(planned)
     run_loops_in_lanes(planned, library)
     builder = Builder(device, library, _alignment(planned, example_inputs))
-    tuner = Autotuner(builder, device, is_thorough=mode == "max-autotune")
+    tuner = Autotuner(builder, device, is_thorough)
     kernels = {node: kernel for node in planned.nodes if (kernel := kernel_of(node)) is not None}
     programs = dict(zip(kernels, builder.load(tuner.choose(list(kernels.values())))))
     launches = sum(len(program.launches) for program in programs.values())

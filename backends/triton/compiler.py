@@ -20,7 +20,7 @@ _REMEDY = "install the extra with pip install 'framefuse[gpu]'"
 
 # The float32 instructions that have a variant which flushes denormals to zero, as CuPy's do.
 _FLUSHABLE = re.compile(
-    r"\b((?:add|sub|mul|fma|div|sqrt|rcp|min|max|neg|abs|setp|cvt)(?:\.(?:rn|r[zmpn]i|[a-z]{2,3}))?)"
+    r"(?<![\w.])((?:add|sub|mul|fma|div|sqrt|rcp|min|max|neg|abs|setp|cvt)(?:\.(?:rn|r[zmpn]i|[a-z]{2,3}))?)"
     r"(?<!\.ftz)((?:\.NaN)?(?:\.f32(?:x2|\.f32|\.f64)?|\.f64\.f32))\s"
 )
 
@@ -91,6 +91,7 @@ def lower(source: KernelSource, capability: int) -> tuple[dict[str, Any], dict[s
         {
             "num_warps": source.warps,
             "num_stages": source.pipeline_stages,
+            "maxnreg": source.most_registers,
             "enable_fp_fusion": False,
             "enable_reflect_ftz": source.flush_denormals,
             "sanitize_overflow": False,

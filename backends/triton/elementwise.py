@@ -28,7 +28,7 @@ LIBDEVICE = {
     **{name: name for name in "sin cos tan sinh cosh tanh erf erfc lgamma".split()},
     **{f"arc{name}": f"a{name}" for name in "sin cos tan sinh cosh tanh".split()},
 }
-_COMPARISONS = {
+COMPARISONS = {
     "equal": "==",
     "not_equal": "!=",
     "less": "<",
@@ -40,7 +40,7 @@ _LOGICAL = {"and": "&", "or": "|", "xor": "^"}
 
 _NUMPY: Mapping[str, Row] = {
     **{name: {"f": f"libdevice.{function}({{0}})"} for name, function in LIBDEVICE.items()},
-    **{name: {"biuf": f"{{0}} {symbol} {{1}}"} for name, symbol in _COMPARISONS.items()},
+    **{name: {"biuf": f"{{0}} {symbol} {{1}}"} for name, symbol in COMPARISONS.items()},
     **{f"bitwise_{name}": {"biu": f"{{0}} {symbol} {{1}}"} for name, symbol in _LOGICAL.items()},
     **{
         f"logical_{name}": {
@@ -169,8 +169,8 @@ def expression(
     """The op on names or calls. As in both libraries, float16 is computed in float32."""
     if op is ops.CAST:
         return cast(operands[0], dtypes[0], result, library)
-    if op.name in _COMPARISONS and dtypes[0].kind != dtypes[1].kind:
-        return _compare_mixed_signs(_COMPARISONS[op.name], operands, dtypes)
+    if op.name in COMPARISONS and dtypes[0].kind != dtypes[1].kind:
+        return _compare_mixed_signs(COMPARISONS[op.name], operands, dtypes)
     template = _lookup(_DEPARTURES.get(library, {}), op, dtypes[-1]) or _lookup(
         _NUMPY, op, dtypes[-1]
     )

@@ -19,7 +19,7 @@ from framefuse.backends.triton.complexes import Origin
 from framefuse.backends.triton.devices import Runner
 from framefuse.backends.triton.indices import byte_offset, view_offset
 from framefuse.backends.triton.programs import Program
-from framefuse.backends.triton.scalars import dtype_of, scalar_function
+from framefuse.backends.triton.scalars import dtype_of, python_expression, scalar_function
 from framefuse.backends.triton.terms import Parameter
 from framefuse.graph import ops, replay, sizes
 from framefuse.graph.ir import Graph, Label, Node, Value
@@ -39,6 +39,10 @@ def kernel_of(node: Node) -> ir.Kernel | None:
         else ir.Constant(dtype_of(number).type(number))
     )
     return ir.Kernel((), (ir.Store(array, tuple(node.kwargs["index"]), value),))
+
+
+def _fits(name: str) -> str:
+    return f"{-(2**63)} <= {name} < {2**63}"
 
 
 class HostWriter(replay.Writer):
@@ -200,6 +204,12 @@ class HostWriter(replay.Writer):
             self.line(f"if not {holds}: {self._resume(node, 'resume')}")
         elif node.op is ops.EMPTY:
             self._allocate(node.result)
+        elif isinstance(node.result.type, ScalarType) and (template := python_expression(node)):
+            name = self.expression(node.result)
+            self.line(f"{name} = {template.format(*map(self.expression, node.args))}")
+            if node.on_error is not None:
+                self.line(f"if not {_fits(name)}: {self._resume(node, 'resume')}")
+            self._bind(node.result)
         else:
             name = self.expression(node.result)
             self.line(f"{name} = {self._primitive(node)}")
@@ -291,6 +301,6 @@ class HostWriter(replay.Writer):
             expected = self._sizes(result.sizes())
             self.line(f"if found is None or not agrees(found, {expected}): {otherwise}")
         elif kind.cls is not None:
-            too_big = f" or not {-(2**63)} <= {name} < {2**63}" * (kind.cls is int)
+            too_big = f" or not {_fits(name)}" * (kind.cls is int)
             self.line(f"if type({name}) is not {self._constant(kind.cls)}{too_big}: {otherwise}")
             self._bind(result)

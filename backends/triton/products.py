@@ -42,15 +42,19 @@ _SHAPES = {
 }
 
 
+def is_quick(matmul: Node) -> bool:
+    extents = (*getattr(matmul.result.type, "shape", ()), matmul.args[0].type.shape[-1])
+    return math.prod(map(sizes.estimate, extents)) <= _QUICK_WORK
+
+
 def beats_library(matmul: Node) -> bool:
     """Whether our own kernel should do it: cuBLAS wins only when arithmetic dominates."""
     left, right = (operand.type for operand in matmul.args)
     rows = math.prod(map(sizes.estimate, left.shape[-2 if right.ndim > 2 else 0 : -1]))
     columns = sizes.estimate(right.shape[-1]) if right.ndim > 1 else 1
     inner = sizes.estimate(left.shape[-1])
-    work = inner * math.prod(map(sizes.estimate, getattr(matmul.result.type, "shape", ())))
     thin = _THIN[left.dtype.itemsize] if left.dtype.kind == "f" else 1
-    is_small = work <= _QUICK_WORK or (thin > 1 and rows * columns <= _SMALL_RESULT)
+    is_small = is_quick(matmul) or (thin > 1 and rows * columns <= _SMALL_RESULT)
     return is_small or min(rows, columns, inner) <= thin
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from framefuse.backends.triton.elementwise import COMPARISONS
 from framefuse.graph import ops, python_ops
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.ops import Kind, Op
@@ -72,6 +73,11 @@ _OPERATORS: dict[str, Function] = {
     "greater": operator.gt,
     "greater_equal": operator.ge,
 }
+_SYMBOLS = {
+    name: f"{{0}} {symbol} {{1}}"
+    for name, symbol in {"add": "+", "subtract": "-", "multiply": "*", **COMPARISONS}.items()
+}
+_CHECKED_SYMBOLS = {ops.OPS[f"checked_{n}"]: _SYMBOLS[n] for n in ("add", "subtract", "multiply")}
 
 
 def scalar_function(node: Node) -> Function | None:
@@ -102,6 +108,21 @@ def scalar_function(node: Node) -> Function | None:
             return cls(exact(*operands))
 
     return compute
+
+
+def python_expression(node: Node) -> str | None:
+    """A template of the operands, where Python's own operator means the same and cannot raise.
+
+    That of a primitive that can fail may give an int that does not fit.
+    """
+    if node.op.name not in _SYMBOLS and node.op not in _CHECKED_SYMBOLS:
+        return None
+    classes = {arg.type.cls if isinstance(arg, Value) else type(arg) for arg in node.args}
+    if node.op in _CHECKED_SYMBOLS:
+        return _CHECKED_SYMBOLS[node.op] if classes == {int} else None
+    result, template = node.result.type.cls, _SYMBOLS[node.op.name]
+    is_exact = classes == {float} or (classes == {int} and result is bool)
+    return template if is_exact and result in (float, bool) else None
 
 
 def dtype_of(operand: Any) -> np.dtype[Any]:

@@ -29,6 +29,7 @@ class KernelSource:
     aligned: tuple[bool, ...]
     warps: int
     pipeline_stages: int = 1
+    most_registers: int | None = None
     flush_denormals: bool = False
 
     def __str__(self) -> str:

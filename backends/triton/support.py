@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from framefuse.backends.plan.target import Target
 from framefuse.backends.triton import complexes, elementwise
-from framefuse.backends.triton.products import beats_library
 from framefuse.backends.triton.render import ATOMICS
 from framefuse.backends.triton.scalars import dtype_of, scalar_function
 from framefuse.graph import ops
@@ -18,7 +18,7 @@ from framefuse.graph.types import ArrayType
 _HOST_OPS = (ops.SIZE, ops.CHECK)
 
 
-def target(library: str) -> Target:
+def target(library: str, inlines_matmul: Callable[[Node], bool]) -> Target:
     return Target(
         supports=functools.partial(_supports, library),
         nested_loops=False,
@@ -28,7 +28,7 @@ def target(library: str) -> Target:
         scalar_limit=0,
         streams=24,
         splits_borders=False,
-        inlines_matmul=beats_library,
+        inlines_matmul=inlines_matmul,
         matmul_product=elementwise.PRODUCT,
     )
 

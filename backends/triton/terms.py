@@ -84,6 +84,7 @@ class TermWriter:
             tuple(map(is_aligned, parameters)),
             self._tiling.warps,
             self._tiling.pipeline_stages,
+            self._tiling.most_registers,
             flush_denormals=self._library == "cupy",
         )
         writes = tuple(map(parameters.index, self._writes()))

@@ -76,6 +76,7 @@ class Tiling:
     warps: int
     pipeline_stages: int = 1
     factors: Mapping[ir.Reduce, tuple[ir.Term, ir.Term]] = attrs.Factory(dict)
+    most_registers: int | None = None
 
 
 class ProductShape(NamedTuple):

@@ -1,5 +1,6 @@
 """The native queue on CuPy's arrays: on a GPU, and on a simulated driver that counts its calls."""
 
+import logging
 import sys
 import threading
 from unittest import mock
@@ -52,6 +53,13 @@ def test_index_arrays_wrap_around(machine):
         x[where] = -x[where + 1]
 
     machine.check(f, np.arange(20.0), np.array([0, 25, -33, 62] * 3), exact=True)
+
+
+def test_scattered_float_sums_are_atomic(machine):
+    def f(sums, where, x):
+        np.add.at(sums, where, x * 2)
+
+    machine.check(f, np.zeros(10, np.float32), COLUMNS, np.arange(12, dtype=np.float32), kernels=1)
 
 
 def test_numpy_arrays_serve_as_subscripts(machine):
@@ -155,6 +163,13 @@ def test_autotuning_leaves_the_inputs_alone_and_is_remembered(gpu):
     framefuse.reset()
     with mock.patch.object(compiler.workers, "run_jobs", side_effect=AssertionError):
         gpu.check(f, x, mode="max-autotune")
+
+
+def test_a_large_product_is_measured_against_the_library(gpu, caplog):
+    a, b = np.random.default_rng(0).random((2, 2, 600, 600)).astype(np.float16)
+    with caplog.at_level(logging.DEBUG, "framefuse.cache"):
+        gpu.check(lambda a, b: a @ b[0].T + 1, a, b, mode="max-autotune", library_calls=None)
+    assert "us in CuPy" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,19 @@ def test_the_host_runs_the_steps_and_a_kernel_each_sweep(machine):
     assert [("while" in source.text) for source in loop_kernels(machine)] == [False, False]
 
 
+@pytest.mark.parametrize("factor", [75, 2**60])
+def test_carried_numbers_come_back_and_ints_never_wrap(machine, factor):
+    def f(counts, factor):
+        state = 1
+        for _ in range(40):
+            state = state * factor % 65_537
+            counts[state % 8] += 1
+        return state
+
+    machine.check(f, np.zeros(8, np.int64), factor, exact=True)
+    assert loop_kernels(machine)
+
+
 def test_a_failure_leaves_the_writes_before_it_and_none_after(machine):
     def f(x):
         for i in range(len(x)):

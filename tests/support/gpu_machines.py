@@ -1,30 +1,19 @@
 """The places where the Triton backend can run, and one check that works in all of them."""
 
 import contextlib
-import functools
 from unittest import mock
 
 import attrs
 import pytest
 import simulated_gpu
 from compare import Comparison
-from gpukit import to_device, to_host
+from gpukit import has_gpu, to_device, to_host
 
 import framefuse
 from framefuse.backends.triton import compiler, programs
 
 WITHOUT_GPU = ["interpreter", "simulated cupy"]
 WITH_GPU = ["gpu numpy", "gpu cupy"]
-
-
-@functools.cache
-def has_gpu():
-    try:
-        import cupy
-
-        return cupy.cuda.runtime.getDeviceCount() > 0
-    except Exception:
-        return False
 
 
 @attrs.define

@@ -100,6 +100,12 @@ def stencil(options: argparse.Namespace) -> None:
 def attention(options: argparse.Namespace) -> None:
     q, k, v = (normal(4, 16, 4096, 64, dtype=np.float16) for _ in range(3))
     report(causal_attention, (q, k, v, cupy.arange(4096)), 10, options)
+    if options.torch:
+        import torch
+
+        kernel = torch.nn.functional.scaled_dot_product_attention
+        tensors = [torch.from_dlpack(array) for array in (q, k, v)]
+        print("torch's own attention kernel:", best(lambda: kernel(*tensors, is_causal=True), 10))
 
 
 def int8(options: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import os
@@ -13,6 +14,14 @@ from typing import Any
 
 import numpy as np
 from workkit import CONTENDERS, Function
+
+
+@functools.cache
+def has_gpu() -> bool:
+    try:
+        return importlib.import_module("cupy").cuda.runtime.getDeviceCount() > 0
+    except Exception:
+        return False
 
 
 def convert_arrays(structure: Any, is_array: Callable[[Any], bool], convert: Function) -> Any:

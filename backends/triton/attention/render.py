@@ -25,11 +25,12 @@ from framefuse.backends.triton.tiling import (
 from framefuse.graph.ops import OPS
 
 _LOG2_E = math.log2(math.e)
+_REGISTERS = 1 << 16  # of a multiprocessor
 _FINEST_SCALE = 2.0**-12
 
 # By itemsize, for heads up to 64 wide: queries, unused, keys, warps and pipeline stages.
 _SHAPES = {
-    2: ProductShape(64, 0, 64, 4, 3),
+    2: ProductShape(128, 0, 64, 8, 3),
     4: ProductShape(64, 0, 32, 4, 2),
     8: ProductShape(32, 0, 32, 4, 2),
 }
@@ -45,7 +46,8 @@ def attention_stage(kernel: Attention, tuning: Tuning) -> Stage:
 
     depth, columns = whole(kernel.depth), whole(kernel.columns)
     shape = tuning.product or _SHAPES[max(kernel.query.dtype.itemsize, kernel.value.dtype.itemsize)]
-    if max(depth.block, columns.block) > 128:
+    width = max(depth.block, columns.block)
+    if width > 128:
         shape = shape._replace(rows=64, inner=32, pipeline_stages=2)
     rows = part(kernel.rows, shape.rows, 0)
     batch = [Tile(a.index, a.extent) for a in kernel.axes if a not in (kernel.rows, kernel.columns)]
@@ -56,7 +58,10 @@ def attention_stage(kernel: Attention, tuning: Tuning) -> Stage:
     warps = min(shape.warps, max(rows.block // SMALLEST_BLOCK, 4))
     # The heads of a batch take each block of rows together, so that no long block starts late.
     outer = Nest((*batch[:-1], rows, *batch[-1:], columns), {})
-    return Stage(kernel, Tiling(outer, loops, 2, warps, shape.pipeline_stages))  # type: ignore[arg-type]
+    # With two programs on a multiprocessor, one's softmax overlaps the other's products.
+    registers = _REGISTERS // (2 * 32 * warps) if warps == 8 and width <= 64 else None
+    tiling = Tiling(outer, loops, 2, warps, shape.pipeline_stages, most_registers=registers)  # type: ignore[arg-type]
+    return Stage(kernel, tiling)
 
 
 class AttentionWriter(StageWriter):

@@ -9,7 +9,8 @@ restored and the host runs the original loop, which knows how to raise.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -21,7 +22,7 @@ from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.plan.rewriting import dense
 from framefuse.backends.triton.complexes import Origin
 from framefuse.backends.triton.lanes.registers import Unfit
-from framefuse.backends.triton.lanes.render import LaneWriter, Spread
+from framefuse.backends.triton.lanes.render import LaneWriter, Spread, Surroundings
 from framefuse.backends.triton.terms import Launch
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Label, Node, Region, Value
@@ -49,6 +50,7 @@ def run_loops_in_lanes(planned: Graph, library: str) -> None:
 class _Converter:
     def __init__(self, planned: Graph, library: str) -> None:
         self._memory, self._library = Memory(planned), library
+        self._optional = _optional_values(planned)
         self._views = {n.result: n for n in planned.nodes if n.op.kind is ops.Kind.VIEW}
 
     def convert(self, region: Region) -> None:
@@ -63,9 +65,10 @@ class _Converter:
     def _replacement(self, loop: Node) -> list[Node] | None:
         assert loop.region is not None
         trips = costs.trips(loop)
-        if loop.results or trips is None or (isinstance(trips, int) and trips < _FEWEST_PASSES):
+        if trips is None or (isinstance(trips, int) and trips < _FEWEST_PASSES):
             return None
-        if any(node.op is ops.CALL for node in loop.region.walk()):
+        has_only_scalars = all(isinstance(result.type, ScalarType) for result in loop.results)
+        if not has_only_scalars or any(node.op is ops.CALL for node in loop.region.walk()):
             return None
         spread = self._spread(loop)
         inner = (node for node in loop.region.walk() if node.op is ops.LOOP)
@@ -119,24 +122,49 @@ class _Converter:
         if not accesses or any(each.array.type.library != self._library for each in accesses):
             raise Unfit("its arrays are not all on the GPU")
         changed = list(dict.fromkeys(each.array for each in accesses if each.writes))
-        flag = Value(dense(accesses[0].array.type, (), np.int32))
+        flag, *outputs = (
+            Value(dense(accesses[0].array.type, (), dtype))
+            for dtype in (np.int32, *(result.type.dtype for result in loop.results))
+        )
 
         def is_changed(array: Value) -> bool:
             return any(self._memory.may_alias(array, other) for other in changed)
 
-        writer = LaneWriter(loop, spread, flag, is_changed, self._is_fixed(loop), self._library)
+        surroundings = Surroundings(flag, outputs, is_changed, self._is_fixed(loop))
+        writer = LaneWriter(loop, spread, surroundings, self._library)
         launch = writer.launch(lambda parameter: False)
         if launch.source.text.count("\n") > _MOST_LINES:
             raise Unfit("it is too long")
         passed = (each for each in launch.parameters if isinstance(each, Value))
         operands = tuple(writer.origins.get(each, Origin(each)).value for each in passed)
+        if not self._optional.isdisjoint(operands):
+            raise Unfit("it uses a variable that only some branches set")
         kernel = Lanes((), (), launch=launch, origins=writer.origins)
-        run = Node(KERNEL, operands, {"kernel": kernel}, location=loop.location)
-        if flag not in operands:
-            return [run]
-        written = (launch.parameters[position] for position in launch.writes)
-        saved = [writer.origins.get(each, Origin(each)).value for each in written]  # type: ignore[arg-type]
-        return _attempt(loop, run, flag, [array for array in saved if array is not flag])
+        nodes = [Node(ops.EMPTY, results=(output,)) for output in outputs]
+        nodes.append(Node(KERNEL, operands, {"kernel": kernel}, location=loop.location))
+        if flag in operands:
+            written = (operand for operand in operands if writer.writes_to(operand))
+            saved = [array for array in written if array not in (flag, *outputs)]
+            return _attempt(loop, nodes, flag, outputs, saved)
+        return [*nodes, *map(_load, outputs, loop.results)]
+
+
+def _optional_values(planned: Graph) -> set[Value]:
+    """Those that are None when control has come a way on which nothing will read them."""
+    targets: dict[Label | None, Sequence[Value]] = {}
+    edges: list[tuple[Any, Value]] = []
+    for node in planned.nodes:
+        if node.op is ops.JUMP:
+            edges += zip(node.args, targets[node.label])
+        elif node.op is ops.BLOCK:
+            targets[node.label] = node.results
+        elif node.op is ops.LOOP and node.region is not None:
+            carried = targets[node.label] = node.region.params[1:]
+            edges += [*zip(node.args[1:], carried), *zip(carried, node.results)]
+    found: set[Value] = set()
+    while new := {to for source, to in edges if source is None or source in found} - found:
+        found |= new
+    return found
 
 
 def _breaks(loop: Node) -> bool:
@@ -146,21 +174,30 @@ def _breaks(loop: Node) -> bool:
     return any(node.op is ops.JUMP and node.label not in inside for node in nodes)
 
 
-def _attempt(loop: Node, run: Node, flag: Value, written: list[Value]) -> list[Node]:
+def _attempt(
+    loop: Node, run: list[Node], flag: Value, outputs: list[Value], written: list[Value]
+) -> list[Node]:
+    """The nodes `run`, and if they set the flag, the loop itself on the arrays as they were."""
     copies = {array: Value(dense(array.type, array.type.shape)) for array in written}
     code, failed, label = Value(ScalarType(np.int32)), Value(BOOL), Label()
-    restoring = [_copy(array, copy) for array, copy in copies.items()]
-    redo = Region((), [*restoring, loop, Node(ops.JUMP, label=label)])
-    choice = [Node(ops.IF, (failed,), {"expected": True}, region=redo), Node(ops.JUMP, label=label)]
+    quick, slow = (tuple(Value(result.type) for result in loop.results) for _ in range(2))
+    redo = [_copy(array, copy) for array, copy in copies.items()]
+    redo += [attrs.evolve(loop, results=slow), Node(ops.JUMP, slow, label=label)]
+    choice = [Node(ops.IF, (failed,), {"expected": True}, region=Region((), redo))]
+    choice += [*map(_load, outputs, quick), Node(ops.JUMP, quick, label=label)]
     return [
         *(Node(ops.EMPTY, results=(array,)) for array in (flag, *copies.values())),
         *(_copy(copy, array) for array, copy in copies.items()),
         Node(ops.STORE, (flag, np.int32(0)), {"index": ()}),
-        run,
-        Node(ops.LOAD, (flag,), {"index": ()}, (code,)),
+        *run,
+        _load(flag, code),
         Node(ops.CAST, (code,), results=(failed,)),
-        Node(ops.BLOCK, region=Region((), choice), label=label),
+        Node(ops.BLOCK, results=loop.results, region=Region((), choice), label=label),
     ]
+
+
+def _load(array: Value, result: Value) -> Node:
+    return Node(ops.LOAD, (array,), {"index": ()}, (result,))
 
 
 def _copy(target: Value, source: Value) -> Node:

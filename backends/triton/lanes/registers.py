@@ -56,6 +56,9 @@ class RegisterWriter(StageWriter):
     def origins(self) -> Mapping[Value, Origin]:
         return {value: origin for origin, value in self._stand_ins.items()}
 
+    def writes_to(self, value: Value) -> bool:
+        return self._stand_ins.get(Origin(value), value) in self._written
+
     def _writes(self) -> Iterable[Value]:
         return self._written
 

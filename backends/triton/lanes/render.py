@@ -40,23 +40,28 @@ class Spread:
     conditions: tuple[Condition, ...]
 
 
-class LaneWriter(RegisterWriter):
-    """flag: an int32 that a lane sets when it fails.
+@attrs.frozen
+class Surroundings:
+    """How a loop meets the rest of the graph.
 
+    flag: an int32 that a lane sets when it fails.
+    outputs: for each of the loop's results, an array of no dimensions.
     is_changed: whether the loop may write to an array from before it.
+    is_fixed: whether a symbol is bound before it.
     """
 
+    flag: Value
+    outputs: Sequence[Value]
+    is_changed: Callable[[Value], bool]
+    is_fixed: Callable[[Symbol], bool]
+
+
+class LaneWriter(RegisterWriter):
     def __init__(
-        self,
-        loop: Node,
-        spread: Mapping[Node, Spread],
-        flag: Value,
-        is_changed: Callable[[Value], bool],
-        is_fixed: Callable[[Symbol], bool],
-        library: str,
+        self, loop: Node, spread: Mapping[Node, Spread], surroundings: Surroundings, library: str
     ) -> None:
         assert loop.region is not None
-        self._root, self._flag, self._is_changed = loop, flag, is_changed
+        self._root, self._around, self._flag = loop, surroundings, surroundings.flag
         self._spread_loops = spread
         self._lane = Symbol(lower=0)
         # Lanes in a loop of their own wait for one another, so those take one warp to a program.
@@ -64,7 +69,9 @@ class LaneWriter(RegisterWriter):
         warps = 1 if has_loop else 4
         lanes = sizes.product(each.extent for each in spread.values())
         nest = Nest((Tile(self._lane, lanes, warps * _WARP, 0),), {})
-        super().__init__(Stage(ir.Kernel((), ()), Tiling(nest, {}, 1, warps)), library, is_fixed)
+        super().__init__(
+            Stage(ir.Kernel((), ()), Tiling(nest, {}, 1, warps)), library, surroundings.is_fixed
+        )
         self._targets: dict[Label | None, tuple[str, Sequence[Value]]] = {}
         self._made_at: dict[Value, int] = {}  # how many loops deep, for arrays that may be updated
         self._updated_in_loop: set[Value] = set()
@@ -77,6 +84,8 @@ class LaneWriter(RegisterWriter):
         self._line(f"nobody = {self._wide(elementwise.constant(np.False_))}")
         self._line(f"active = {within.text if within else 'nobody == 0'}")
         self._node(self._root)
+        for output, result in zip(self._around.outputs, self._root.results):
+            self._unroll(ir.Kernel((), (ir.Store(output, (), ir.Scalar(result)),)))
 
     def _region(self, node: Node) -> None:
         assert node.region is not None
@@ -174,7 +183,7 @@ class LaneWriter(RegisterWriter):
         array, _ = self._locate(value, 0)
         made_at = self._made_at.pop(array, self._depth)
         is_looping = array in self._updated_in_loop and self._depth > made_at
-        if is_looping or (array not in self._own and self._is_changed(array)):
+        if is_looping or (array not in self._own and self._around.is_changed(array)):
             raise Unfit("an array with two names is updated")
 
     def _pass_on(self, targets: Sequence[Value], values: Sequence[Any]) -> None:

@@ -150,7 +150,8 @@ def levels_of_call(function, arguments):
         return None
     has_arrays = any(isinstance(leaf, ArrayType) for leaf in leaves(arguments))
     on_device = expansion(function, arguments, "cupy") if has_arrays else None
-    supported_in_triton = triton_target("numpy" if on_device is None else "cupy").supports
+    library = "numpy" if on_device is None else "cupy"
+    supported_in_triton = triton_target(library, inlines_matmul=lambda product: False).supports
     verdicts = (
         all(map(supported_in_c, primitives)),
         all(map(supported_in_triton, on_device or primitives)),

@@ -26,6 +26,7 @@ _SUMMED = set(
 )
 _MULTIPLIED = set("var nanvar matmul dot einsum convolve".split())
 _PRODUCTS = {"prod"}
+_SCANS_AS_REDUCTIONS = {"cumsum": "sum", "nancumsum": "sum", "accumulate": "sum", "cumprod": "prod"}
 _ROUNDED_IF_COMPLEX = set(
     """mul imul truediv itruediv multiply divide square reciprocal sqrt abs sign outer cumprod at
     round isclose""".split()
@@ -75,7 +76,8 @@ def instrumented(source: str) -> str:
 class Jitter:
     """Run 0 rounds everything up, run 1 rounds everything down, and the others mix the two."""
 
-    def __init__(self, run: int) -> None:
+    def __init__(self, run: int, *, reorders_scans: bool = False) -> None:
+        self._renamed = _SCANS_AS_REDUCTIONS if reorders_scans else {}
         self._run, self._rng = run, np.random.default_rng(run)
 
     def names(self) -> dict[str, Any]:
@@ -108,6 +110,8 @@ class Jitter:
         size = np.abs(value).astype(np.float64)
         has_complex = value.dtype.kind == "c" or any(map(np.iscomplexobj, args[:2]))
         terms = max((x.size for x in operands), default=1) / max(value.size, 1)
+        if name in self._renamed:
+            name, terms = self._renamed[name], value.size
         if name in _SUMMED | _MULTIPLIED | _PRODUCTS:
             largest = [_largest(x) for x in operands]
             reach = math.prod(largest) if name in _MULTIPLIED else max(largest, default=0)

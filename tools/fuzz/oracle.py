@@ -90,10 +90,9 @@ def judge(source: str, setup: Setup) -> Verdict:
     try:
         with time_limit(2 * JITTERED_RUNS * setup.plain_seconds):
             disturbed = instrumented(source)
-            others = [
-                _observe(disturbed, setup, lambda fn, **_: fn, Jitter(run).names())[0]
-                for run in range(JITTERED_RUNS)
-            ]
+            on_gpu = setup.backend == "triton"
+            jitters = (Jitter(run, reorders_scans=on_gpu) for run in range(JITTERED_RUNS))
+            others = [_observe(disturbed, setup, lambda fn, **_: fn, j.names())[0] for j in jitters]
     except (OutOfTime, Unstable) as error:
         return Verdict("skipped", repr(error))
     difference = next(_differences(want, got, others), None)
@@ -101,7 +100,7 @@ def judge(source: str, setup: Setup) -> Verdict:
 
 
 def _origin(error: BaseException) -> str:
-    while error.__cause__ is not None:
+    while error.__cause__ is not None and error.__cause__.__traceback__ is not None:
         error = error.__cause__
     frames = traceback.extract_tb(error.__traceback__)
     frame = [frame for frame in frames if not frame.filename.startswith(_STANDARD_LIBRARY)][-1]

@@ -192,7 +192,8 @@ def _exported(target: Any, name: str) -> Entry | None:
 
 def generator_classes() -> tuple[type, ...]:
     random = sys.modules.get("numpy.random")
-    return (random.Generator, random.RandomState) if random else ()
+    names = ("Generator", "RandomState")  # which are missing while the module is being imported
+    return tuple(filter(None, (getattr(random, name, None) for name in names)))
 
 
 def _method(target: Any, name: str) -> Entry | None:

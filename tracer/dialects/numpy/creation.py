@@ -18,6 +18,7 @@ from framefuse.tracer.dialects.numpy.broadcasting import (
     fit,
     writable,
 )
+from framefuse.tracer.dialects.numpy.indexing import refuse_view_of
 from framefuse.tracer.dialects.numpy.registry import expands
 from framefuse.tracer.dialects.numpy.terms import (
     DType,
@@ -283,7 +284,10 @@ def diag_indices(xp: Namespace, n: Any, ndim: Any = 2) -> tuple[Term, ...]:
 @expands("fill_diagonal")
 def fill_diagonal(xp: Namespace, a: Any, val: Any) -> None:
     target, value = writable(a), xp.term(val)
-    if target.ndim != 2 or value.ndim:
-        raise NoRule("not a scalar on a matrix")
+    if target.ndim != 2 or value.ndim > 1:
+        raise NoRule("not a scalar or a vector, on a matrix")
     diagonal = target.view([sizes.minimum(*target.shape)], [AXES[0], AXES[0]])
+    if value.ndim:  # which NumPy would repeat or cut short
+        xp.assume(sizes.equal(value.size, diagonal.size))
+        refuse_view_of(target, value)
     xp.emit(ops.ASSIGN, diagonal, as_element(value, target.dtype))

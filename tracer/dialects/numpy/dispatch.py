@@ -150,6 +150,8 @@ def _expand(
 ) -> Any:
     xp = Namespace(builder, library)
     rule, operands = _rule(entry), xp.wrap(args)
+    if entry.name.startswith("ndarray.") and operands:
+        operands = (xp.term(operands[0]), *operands[1:])
     if target in (operator.getitem, operator.setitem) and (base := _flat_base(xp, args[0])):
         rule, operands = EXPANSIONS[f"flat.{target.__name__}"], (Term(xp, base), *operands[1:])
 

@@ -130,6 +130,21 @@ def _while_unchanged(x: Term) -> Iterator[Node]:
         yield node
 
 
+def refuse_view_of(target: Term, source: Term) -> None:
+    """For functions that copy one element after another, and so read what they have written."""
+    if _owner(source) is _owner(target):
+        raise NoRule("the source is part of the target")
+
+
+def _owner(x: Term) -> Any:
+    """The array that `x` is a view of, as far as the recent calls tell."""
+    owner = x.operand
+    for node in x.xp.recent_nodes():
+        if owner in node.results and node.aliases:
+            owner = node.aliases[0]
+    return owner
+
+
 def _may_share(a: ArrayType, b: ArrayType) -> bool:
     return a.library == b.library and a.dtype.itemsize == b.dtype.itemsize
 

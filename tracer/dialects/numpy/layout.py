@@ -176,7 +176,8 @@ def is_dense(x: Term, order: Order | None = None) -> bool:
     for axis in reversed(c_order(x.ndim) if order is None else order):
         length, stride = x.shape[axis], x.strides[axis]
         if stride != step and not xp.same(length, 1, expect=False):
-            if not xp.same(stride, step, expect=isinstance(stride, Symbol)):
+            is_unknown = isinstance(stride, Symbol) and stride not in x.shape
+            if not xp.same(stride, step, expect=is_unknown):
                 return xp.same(x.size, 0, expect=False)
         step *= length
     return True

@@ -39,6 +39,7 @@ _CERTAIN = {
     "operator.float": FLOAT,
     "operator.complex": COMPLEX,
 }
+_OBJECT_DTYPES = {object, np.object_, np.dtype(object), "O", "object"}
 # Attributes that hold plain data. Others are methods, or expose memory in ways of their own.
 _ATTRIBUTES = {
     **dict.fromkeys("ndim size itemsize nbytes".split(), INT),
@@ -67,6 +68,8 @@ def library_call(
         raise NoRule("a list is changed in place")
     written = leaves(changed)
     writes = [value for value in memory if any(value is item for item in written)]
+    if _may_hold_objects(operands, writes) and _has_list((*args, *kwargs.values())):
+        raise NoRule("an array of objects may keep a list, which has to stay the same list")
 
     if entry.name == "operator.getattr":
         returns, fresh = _attribute(*args), False
@@ -105,6 +108,15 @@ def _refuse_foreign(entry: Entry, operands: Sequence[Any]) -> None:
             plain = catalogue.is_plain_constant(operand)
         if not plain:
             raise NoRule(f"an argument of {entry.name} is not plain data, so it may run any code")
+
+
+def _may_hold_objects(operands: Sequence[Any], writes: Sequence[Value]) -> bool:
+    dtypes = (x for x in operands if isinstance(x, type | str | np.dtype))
+    return any(x in _OBJECT_DTYPES for x in dtypes) or any(x.type == INERT for x in writes)
+
+
+def _has_list(structure: Any) -> bool:
+    return type(structure) is list or (type(structure) is tuple and any(map(_has_list, structure)))
 
 
 def _attribute(owner: Any, name: Any, *default: Any) -> Any:
@@ -175,16 +187,33 @@ def _probed(
         if item.operand is not None and item.operand in writes:
             return item.operand
         shape = tuple(Symbol(lower=0) if n is None else n for n in lengths)
-        if item.order is None or (library == "cupy" and item.order != tuple(range(item.ndim))):
+        order = item.order if library == "numpy" else _order_in_cupy(entry, item, args, kwargs)
+        if order is None:
             strides: Sequence[Size] = [(ForeignStride if item.is_view else Symbol)() for _ in shape]
         else:
-            strides = contiguous_strides(shape, item.order)
+            strides = contiguous_strides(shape, order)
         writeable = item.writeable or library == "cupy"
         return ArrayType(item.dtype, shape, tuple(strides), library, xp.device, writeable)
 
     views = any(isinstance(item, Found) and item.is_view for item in numeric)
     only_scalars = all(item is None or isinstance(item, ScalarType) for item in _flatten(found))
     return type_of(found), only_scalars or (shapes is not None and not views)
+
+
+def _order_in_cupy(
+    entry: Entry, found: Found, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Sequence[int] | None:
+    """The layout of CuPy's result, given NumPy's; None if it is not known."""
+    order = list(range(found.ndim))
+    if entry.name in ("fft.fft", "fft.ifft", "fft.rfft", "fft.irfft"):
+        axis = args[2] if len(args) > 2 else kwargs.get("axis", -1)
+        if type(axis) is not int:
+            return None
+        order[axis], order[-1] = order[-1], order[axis]
+        return order
+    if found.ndim > 1 and entry.name.startswith(("fft.", "linalg.")):
+        return None
+    return order if found.order == tuple(order) else None
 
 
 def _flatten(structure: Any) -> Iterator[Any]:

@@ -391,4 +391,5 @@ def flat_setitem(xp: Namespace, x: Term, key: Any, value: Any) -> None:
     key = key if type(key) is slice else xp.integer(key)
     if xp.ndim(value):  # which NumPy would repeat or cut short
         xp.assume(sizes.equal(xp.size(value), elements[key].size))
+        indexing.refuse_view_of(x, xp.term(value))
     elements[key] = value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ DType = np.dtype[Any]
 BOOL, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, "? i8 u8 f2 f4 f8".split())
 NUMPY_VERSION = tuple(map(int, np.__version__.split(".")[:2]))
 
+_MAX_ELEMENTS = 2**46
 _LOOK_BACK = 64  # nodes searched for a result to reuse; a bound keeps tracing linear
 
 
@@ -249,6 +251,8 @@ class Namespace:
     def array_type(
         self, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None
     ) -> ArrayType:
+        if math.prod(n if type(n) is int else 0 for n in shape) > _MAX_ELEMENTS:
+            raise NoRule("NumPy has its own words for an array that no machine can hold")
         strides = contiguous_strides(shape, order)
         return ArrayType(dtype, tuple(shape), strides, self.library, self.device)
 

@@ -94,6 +94,8 @@ IMAG = define("imag", Kind.ELEMENTWISE)
 # Between float32 and the bits of a bfloat16, held in a uint16. Ties round to even.
 TO_BFLOAT16 = define("to_bfloat16", Kind.ELEMENTWISE)
 FROM_BFLOAT16 = define("from_bfloat16", Kind.ELEMENTWISE)
+# held(x): x, but no gradient passes. Only rules for tensors use it, and no renderer sees it.
+HELD = Op("held", Kind.ELEMENTWISE)
 MAKE_COMPLEX = define("make_complex", Kind.ELEMENTWISE)  # make_complex(real, imag)
 
 # view(x, index=): element AXES of the result is x[index]; one size per axis of x, affine in AXES

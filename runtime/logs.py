@@ -73,6 +73,13 @@ def _logger(topic: str) -> logging.Logger:
     return logging.getLogger(f"framefuse.{topic}")
 
 
+def _rank() -> str:
+    """Tells apart the processes of a torch.distributed job."""
+    group = sys.modules.get("torch.distributed")
+    is_joined = hasattr(group, "is_initialized") and group.is_initialized()  # type: ignore[union-attr]
+    return f"[rank {group.get_rank()}] " if is_joined else ""  # type: ignore[union-attr]
+
+
 @functools.cache
 def _handler() -> logging.Handler:
     """Writes to whatever ``sys.stderr`` is now, unless the application does so itself."""
@@ -84,7 +91,7 @@ def _handler() -> logging.Handler:
     class Stderr(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             if not any(map(writes_to_stderr, logging.root.handlers)):
-                print(f"[{record.name}] {record.getMessage()}", file=sys.stderr)
+                print(f"{_rank()}[{record.name}] {record.getMessage()}", file=sys.stderr)
 
     return Stderr()
 

@@ -16,11 +16,12 @@ class Costs(NamedTuple):
     launch: int
     tensor: int  # of each that a kernel is given
     recording: int  # of a `torch.autograd.Function`, both ways
+    least_gain: int  # that repays the time to compile
 
 
 COSTS = {
-    "cpu": Costs(call=1500, byte=0.04, launch=1500, tensor=900, recording=25_000),
-    "cuda": Costs(call=6000, byte=0.0008, launch=7000, tensor=600, recording=50_000),
+    "cpu": Costs(call=1500, byte=0.04, launch=1500, tensor=900, recording=25_000, least_gain=3000),
+    "cuda": Costs(call=6000, byte=0.0008, launch=7000, tensor=600, recording=50_000, least_gain=0),
 }
 _BACKWARD_CALLS = 2  # that torch makes for each forward one
 
@@ -36,5 +37,5 @@ def is_worth_fusing(group: Group) -> bool:
     given = sum(map(is_tensor, group.inputs)) + len(group.outputs)
     fused = costs.launch + given * costs.tensor + max(traffic) * costs.byte
     if group.is_recorded:
-        return plain * (1 + _BACKWARD_CALLS) > 2 * fused + costs.recording
-    return plain > fused
+        plain, fused = plain * (1 + _BACKWARD_CALLS), 2 * fused + costs.recording
+    return plain - fused > costs.least_gain

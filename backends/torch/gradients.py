@@ -18,7 +18,7 @@ from framefuse.backends.torch.halves import ROUNDED
 from framefuse.backends.torch.kernels import Computation, compile_kernel
 from framefuse.backends.torch.launch import launcher
 from framefuse.graph import autodiff, ops, sizes
-from framefuse.graph.ir import Value
+from framefuse.graph.ir import Node, Value
 from framefuse.graph.types import TensorType, contiguous_strides
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import warn_once
@@ -46,21 +46,24 @@ class Backward:
         ]
         cotangents = {v: Value(_dense(kind)) for v, kind in forward.outputs if needs_gradient(v)}
         wanted = {k: value for k, value in self._inputs.items() if needs_gradient(value)}
+        held = [node.result for node in forward.primitives if node.op is ops.HELD]
         primitives, gradients = autodiff.backward(
-            forward.primitives, [*wanted.values()], cotangents, constants=_constants(forward)
+            forward.primitives, [*wanted.values()], cotangents, constants=held
         )
         found = {k: gradient for k, gradient in zip(wanted, gradients) if gradient is not None}
         read = {value for node in primitives for value in node.operands()}
         self.saved = [k for k, value in self._inputs.items() if is_tensor(value) and value in read]
         self.numbers = [*range(len(forward.symbols))]
         self.numbers += [k for k, value in self._inputs.items() if not is_tensor(value)]
-        self._found = [*found]
+        kinds = {k: packed(attrs.evolve(wanted[k].type, cls=torch.Tensor)) for k in found}
+        self._sources = _sharing(found, primitives, kinds)
+        self._computed = [*dict.fromkeys(self._sources.values())]
         given = [self._inputs[k] for k in (*self.numbers[len(forward.symbols) :], *self.saved)]
         self._work = attrs.evolve(
             forward,
             inputs=[*given, *cotangents.values()],
             primitives=primitives,
-            outputs=[(gradient, packed(wanted[k].type)) for k, gradient in found.items()],
+            outputs=[(found[k], kinds[k]) for k in self._computed],
         )
 
     @functools.cached_property
@@ -84,16 +87,22 @@ class Backward:
         if not torch.is_grad_enabled() and all(map(_is_plain, given)):
             found = self._launch(*numbers, *saved, *[each.contiguous() for each in given])
         if found is None:
-            found = self._by_autograd(numbers, saved, cotangents)
-        for position, gradient in zip(self._found, found):
+            for position, gradient in zip(
+                self._sources, self._by_autograd(numbers, saved, cotangents)
+            ):
+                gradients[position] = gradient
+            return gradients
+        for position, gradient in zip(self._computed, found):
             gradients[position] = gradient
+        for position, source in self._sources.items():
+            gradients[position] = gradients[source]
         return gradients
 
     def _by_autograd(
         self, numbers: Sequence[Any], saved: Sequence[Any], cotangents: Sequence[Any]
     ) -> Sequence[Any]:
         used = [k for k, cotangent in enumerate(cotangents) if cotangent is not None]
-        if not used or not self._found:
+        if not used or not self._sources:
             return ()
         is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():
@@ -106,7 +115,7 @@ class Backward:
             outputs = self.by_torch(*(arguments[k] for k in sorted(arguments)))
         return torch.autograd.grad(
             [outputs[k] for k in used],
-            [arguments[k] for k in self._found],
+            [arguments[k] for k in self._sources],
             [cotangents[k] for k in used],
             create_graph=is_recorded,
             allow_unused=True,
@@ -131,10 +140,11 @@ def _is_plain(cotangent: Any) -> bool:
     return type(cotangent) is torch.Tensor and torch._C._has_storage(cotangent)
 
 
-def _constants(forward: Computation) -> list[Value]:
-    """Only softmax has a maximum that is differentiated, and its shift cancels out."""
-    reductions = (node for node in forward.primitives if node.op is ops.REDUCE)
-    return [node.result for node in reductions if node.kwargs["combine"].name == "maximum"]
+def _sharing(gradients: dict[int, Value], primitives: Sequence[Node], kinds: Any) -> dict[int, int]:
+    """For each position, the first whose gradient is the same, as those of a sum's terms are."""
+    copied = {node.result: node.args[0] for node in primitives if node.op is ops.CAST}
+    first: dict[Any, int] = {}
+    return {k: first.setdefault((copied.get(g, g), kinds[k]), k) for k, g in gradients.items()}
 
 
 def _dense(kind: TensorType) -> TensorType:

@@ -119,6 +119,9 @@ class _Translation:
         args, kwargs = map_leaves(
             lambda leaf: values[leaf] if isinstance(leaf, Value) else leaf, (node.args, node.kwargs)
         )
+        if node.op is ops.HELD:
+            values[node.result] = args[0]
+            return
         if node.op is halves.ROUNDED:
             bits = halves.narrow(builder, args[0], kwargs["element"])
             kind = self._plain(node.result.type)

@@ -19,5 +19,5 @@ def always_fuse(monkeypatch):
     """Fuse even tensors that are too small to gain by it."""
     from framefuse.backends.torch import costs
 
-    free = costs.Costs(call=1, byte=0, launch=0, tensor=0, recording=0)
+    free = costs.Costs(call=1, byte=0, launch=0, tensor=0, recording=0, least_gain=0)
     monkeypatch.setattr(costs, "COSTS", dict.fromkeys(costs.COSTS, free))

@@ -48,7 +48,7 @@ def variance(
         dim, unbiased = None, dim
     axes, less = xp.dims(dim, input), int(unbiased) if correction is None else xp.static(correction)
     xp.assume(sizes.less(less, sizes.product(input.shape[axis] for axis in axes)))
-    centred = input - mean(xp, input, axes, True)
+    centred = input - xp.held(mean(xp, input, axes, True))
     return total(xp, centred * centred, axes, keepdim) / _count(xp, input, axes, less)
 
 
@@ -87,7 +87,7 @@ for _name in ("any", "all"):
 def _shifted(xp: Scope, input: Term, dim: Any) -> tuple[Term, int]:
     """Less its largest element along the axis, which changes neither result nor gradient."""
     x, axis = xp.operand(input), xp.axis(dim, input.ndim)
-    largest = xp.max(x, axis, keepdims=True)
+    largest = xp.held(xp.max(x, axis, keepdims=True))
     return x - largest, axis
 
 
@@ -109,8 +109,8 @@ def _affine(xp: Scope, x: Term, weight: Any, bias: Any) -> Term:
     return x if bias is None else xp.apply("add", x, bias)
 
 
-def _over_root_mean_square(xp: Scope, x: Term, axes: tuple[int, ...], eps: Any) -> Term:
-    return x * (1 / xp.apply("sqrt", xp.apply("add", mean(xp, x * x, axes, True), eps)))
+def _inverse_root_mean_square(xp: Scope, x: Term, axes: tuple[int, ...], eps: Any) -> Term:
+    return 1 / xp.apply("sqrt", xp.apply("add", mean(xp, x * x, axes, True), eps))
 
 
 def _last_axes(x: Term, shape: Any) -> tuple[int, ...]:
@@ -127,8 +127,9 @@ def layer_norm(
     eps: Any = 1e-5,
 ) -> Term:
     x, axes = xp.operand(input), _last_axes(input, normalized_shape)
-    centred = x - mean(xp, x, axes, True)
-    return _affine(xp, _over_root_mean_square(xp, centred, axes, eps), weight, bias)
+    centre = mean(xp, x, axes, True)
+    scale = _inverse_root_mean_square(xp, x - xp.held(centre), axes, eps)
+    return _affine(xp, (x - centre) * scale, weight, bias)
 
 
 @expands("rms_norm")
@@ -141,7 +142,7 @@ def rms_norm(
             raise NoRule("the default for half precision differs between versions")
         eps = torch.finfo(element).eps
     x, axes = xp.operand(input), _last_axes(input, normalized_shape)
-    return _affine(xp, _over_root_mean_square(xp, x, axes, eps), weight, None)
+    return _affine(xp, x * _inverse_root_mean_square(xp, x, axes, eps), weight, None)
 
 
 @expands("functional.batch_norm")

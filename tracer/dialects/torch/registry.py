@@ -80,6 +80,10 @@ class Scope(Namespace):
         """An elementwise primitive, on operands converted to the dtype of the result."""
         return elementwise(ops.OPS[name], self.result_dtype, *map(self.operand, operands))
 
+    def held(self, x: Term) -> Term:
+        """For a term whose share of the gradient is known to cancel out."""
+        return elementwise(ops.HELD, x.dtype, x) if self.expected[0].requires_grad else x
+
     def pick(self, condition: Any, a: Any, b: Any) -> Term:
         choices = self.operand(a), self.operand(b)
         return elementwise(ops.WHERE, self.result_dtype, self.operand(condition, BOOL), *choices)

@@ -1,0 +1,128 @@
+"""What is fused, and that torch cannot tell."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compare import Comparison
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import framefuse
+
+DEVICE = os.environ.get("ACCEPTANCE_DEVICE", "cpu")
+
+
+def randn(*shape, **options):
+    return torch.randn(shape, device=DEVICE, **options)
+
+
+def compiled(function, **arguments):
+    return framefuse.compile(function, fullgraph=True, **arguments)
+
+
+def chain(x, y):
+    return (x * y + 1).tanh() * 2
+
+
+def test_large_tensors_are_fused_and_tiny_ones_left_to_torch():
+    def f(x, y):
+        return x * y + 1
+
+    x = randn(3)
+    Comparison().check(f(x, x), compiled(f)(x, x))
+    assert (framefuse.stats().kernels, framefuse.stats().library_calls) == (0, 2)
+    x = randn(1024, 1024)
+    Comparison().check(f(x, x), compiled(f, dynamic=False)(x, x))
+    assert (framefuse.stats().kernels, framefuse.stats().library_calls) == (1, 2)
+
+
+def test_equal_layers_share_one_kernel(always_fuse):
+    layers = [part for _ in range(6) for part in (nn.Linear(32, 32), nn.GELU(), nn.LayerNorm(32))]
+    model, x = nn.Sequential(*layers).to(DEVICE), randn(64, 32)
+    with torch.no_grad():
+        Comparison().check(model(x), compiled(model)(x))
+    assert (framefuse.stats().kernels, framefuse.stats().library_calls) == (1, 6)
+
+
+def test_a_fused_write_counts_as_a_change(always_fuse):
+    weight, x = randn(4, requires_grad=True), randn(4)
+    loss = (weight * x).sum()
+    compiled(lambda x: x.mul_(2).add_(1))(x)
+    assert framefuse.stats().kernels == 1
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
+
+
+def test_tensors_can_still_be_resized(always_fuse):
+    x = randn(4)
+    for tensor in (compiled(chain)(x, x), x):
+        assert tensor.resize_(100).shape == (100,)
+    assert framefuse.stats().kernels == 1
+
+
+def test_an_index_out_of_range_raises_at_the_users_line(always_fuse):
+    def look_up(table, index):
+        return F.embedding(index, table) * 2
+
+    table, f = torch.randn(4, 3), compiled(look_up)
+    Comparison().check(table[1:3] * 2, f(table, torch.tensor([1, 2])))
+    assert framefuse.stats().kernels
+    for bad in (-1, 4):
+        with pytest.raises(IndexError) as raised:
+            f(table, torch.tensor([0, bad]))
+        assert "look_up" in [entry.name for entry in raised.traceback]
+
+
+def test_an_input_that_is_overwritten_later_is_not_saved(always_fuse):
+    def step(x, state):
+        new = (x + state).tanh()
+        state.copy_(new.detach())
+        return new
+
+    x, gradients = randn(5, requires_grad=True), []
+    for function in (step, compiled(step)):
+        gradients += torch.autograd.grad(function(x, torch.ones_like(x)).sum(), x)
+    Comparison().check(*gradients)
+
+
+def test_higher_and_batched_derivatives_of_a_fused_group(always_fuse):
+    x, y = (randn(3, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    f = compiled(chain)
+    assert "Fused" in f(x, y).grad_fn.name()
+    assert torch.autograd.gradcheck(f, (x, y), check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: f(x, x.sin()), (x,))
+
+
+def test_a_checkpoint_saves_only_its_inputs():
+    def block(x):
+        return (x.sin() @ weight).cos() @ weight
+
+    def saved_by(function):
+        saved = set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add(t) or t, lambda t: t):
+            out = function(x)
+        return len(saved - {x, weight}), torch.autograd.grad(out.sum(), (x, weight))
+
+    x, weight = randn(3, 4, requires_grad=True), randn(4, 4, requires_grad=True)
+    kept, want = saved_by(compiled(block))
+    left, got = saved_by(compiled(lambda x: checkpoint(block, x, use_reentrant=False)))
+    Comparison().check(want, got)
+    assert kept > 0 == left
+
+
+def test_an_optimiser_step_is_fused(always_fuse):
+    def train(wrap):
+        torch.manual_seed(0)
+        parameters = [nn.Parameter(randn(4, 4)) for _ in range(3)]
+        optimiser = torch.optim.AdamW(parameters, foreach=False)
+        step = wrap(optimiser.step)
+        for _ in range(3):
+            for parameter in parameters:
+                parameter.grad = randn(4, 4)
+            step()
+        return parameters
+
+    Comparison().check(train(lambda step: step), train(compiled))
+    assert 0 < framefuse.stats().kernels < 12

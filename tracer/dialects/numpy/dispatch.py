@@ -150,7 +150,9 @@ def _expand(
 ) -> Any:
     xp = Namespace(builder, library)
     rule, operands = _rule(entry), xp.wrap(args)
-    if entry.name.startswith("ndarray.") and operands:
+    if entry.name.startswith("ndarray.") and operands and not isinstance(operands[0], Term):
+        if not isinstance(operands[0], np.generic):
+            raise NoRule("a method of an array that is not modelled")
         operands = (xp.term(operands[0]), *operands[1:])
     if target in (operator.getitem, operator.setitem) and (base := _flat_base(xp, args[0])):
         rule, operands = EXPANSIONS[f"flat.{target.__name__}"], (Term(xp, base), *operands[1:])

@@ -15,7 +15,7 @@ enum {
     BLOCK_ROWS = 192,    /* with DEPTH columns of A, these stay in the second-level cache */
     COLUMN_STEP = 32,    /* a multiple of the width of any panel */
     CACHED_BYTES = 24 << 10,
-    WORK_PER_CHUNK = 1 << 17, /* multiplications, times the size of an element over four */
+    WORK_PER_CHUNK = 1 << 19, /* multiplications, times the size of an element over four */
     CHUNKS_PER_THREAD = 4,
     LARGE = 384, /* if every side is this long, BLAS makes up for its copies */
 };

@@ -18,6 +18,7 @@ from framefuse.backends.c.kernels.reductions import Accumulator, Cascade, Extrem
 from framefuse.backends.c.kernels.schedule import (
     CYCLES_PER_CHUNK,
     MAX_CHUNKS,
+    MIN_CHUNKS,
     Level,
     Nest,
     Step,
@@ -188,6 +189,7 @@ class _Renderer:
         most = MAX_CHUNKS // 4 if accumulators and place.tile else MAX_CHUNKS
         units = sizes.product(trips)
         wanted = nest.points // max(int(CYCLES_PER_CHUNK / nest.cycles_per_point), 1)
+        wanted = sizes.minimum(wanted, wanted // MIN_CHUNKS * most)
         count = sizes.maximum(sizes.minimum(sizes.minimum(wanted, units), most), 1)
         chunks = writer.let("int64_t", scope.size(count), "chunks")
         for accumulator in accumulators:

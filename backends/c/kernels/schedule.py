@@ -33,7 +33,8 @@ from framefuse.graph import sizes
 from framefuse.graph.intervals import interval
 from framefuse.graph.sizes import Size, Symbol, estimate
 
-CYCLES_PER_CHUNK = 8_000  # less work than two of these stays on the calling thread
+CYCLES_PER_CHUNK = 16_000
+MIN_CHUNKS = 4  # less work than this stays on the calling thread, with its data in that cache
 MAX_CHUNKS = 64
 STRIP = 32  # vectors that go through one stage of a long body before the next starts
 
@@ -117,7 +118,7 @@ class _Context:
     trips: tuple[tuple[Symbol, float], ...] = ()
     index: Symbol | None = None
     vectors: Vectors | None = None
-    in_tile: bool = False
+    tile: int = 0  # the vectors that one start of a loop goes through, if they are in a tile
 
     def evaluations(self, term: Term | None = None) -> float:
         """A term is moved out of the loops that it does not vary with."""
@@ -253,7 +254,7 @@ class _Scheduler:
     def _complete(self, nest: Nest, outer: _Context) -> Nest:
         """Schedule the loops inside, and price it all."""
         loop, inner = nest.loop, _enter(nest, outer)
-        nest.runs = outer.evaluations()
+        nest.runs = outer.evaluations() / (outer.tile or 1)
         nest.body = [self.best(s, inner) if isinstance(s, Loop) else s for s in loop.body]
         own = [item for item in nest.body if not isinstance(item, Nest)]
         points = inner.evaluations()
@@ -275,7 +276,7 @@ class _Scheduler:
                 nest.cost += rows * accesses * costs.PARTIAL_ACCESS
         if outer.vectors is None and points / nest.runs >= _FEW_POINTS:
             nest.stops_early = terms.can_stop_early(loop, nest.axes)
-        if not loop.ordered and not outer.in_tile:
+        if not loop.ordered and not outer.tile:
             folds = max(sum(isinstance(statement, Reduce) for statement in own), 1)
             if nest.cost / points < _LIGHT_CYCLES and points / nest.runs >= _FEW_POINTS:
                 nest.chains = -(-_CHAINS // folds)
@@ -295,7 +296,10 @@ def _enter(nest: Nest, outer: _Context) -> _Context:
     inner = attrs.evolve(outer, trips=(*outer.trips, *trips.items()))
     if nest.lanes is None:
         return inner
-    return attrs.evolve(inner, index=nest.lanes.index, vectors=nest.vectors, in_tile=nest.is_tiled)
+    tile = 0
+    if nest.is_tiled and nest.vectors is not None:
+        tile = min(nest.levels[-1].size // nest.vectors.count, int(trips[nest.lanes.index]))
+    return attrs.evolve(inner, index=nest.lanes.index, vectors=nest.vectors, tile=tile)
 
 
 def _merge_axes(axes: Sequence[Axis], used: Sequence[Size]) -> list[Axis]:
@@ -367,7 +371,7 @@ def _most_trips(levels: Sequence[Level], depth: int) -> float:
 
 def _share_out(nest: Nest) -> None:
     """Give threads the first levels of this nest, or those of the nests inside it."""
-    if interval(nest.points).high * nest.cycles_per_point < 2 * CYCLES_PER_CHUNK:
+    if interval(nest.points).high * nest.cycles_per_point < MIN_CHUNKS * CYCLES_PER_CHUNK:
         return
     levels, shared, units = list(nest.levels), 0, 1.0
     while shared < len(levels) and units < MAX_CHUNKS and not nest.loop.ordered:

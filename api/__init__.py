@@ -3,6 +3,7 @@
 ``framefuse.compile(f)`` behaves as ``f`` does, only faster.
 """
 
+import os as _os
 import typing as _typing
 
 from framefuse.runtime import VERSION as __version__
@@ -14,6 +15,7 @@ from framefuse.runtime.errors import (
     GradientError,
     Unsupported,
 )
+from framefuse.runtime.forks import wait_for_our_imports as _wait_for_our_imports
 from framefuse.runtime.logs import set_logs
 
 # ruff: noqa: F405
@@ -42,6 +44,8 @@ __all__ = [
     "stats",
     "value_and_grad",
 ]
+
+_os.register_at_fork(before=_wait_for_our_imports)
 
 if _typing.TYPE_CHECKING:
     from framefuse._public import *  # noqa: F403

@@ -60,11 +60,11 @@ class _HotSettings(Settings):
 class _Timing(NamedTuple):
     calls: int
     best: float
-    sum_of_logs: float
+    mean_log: float
 
     @property
     def typical(self) -> float:
-        return math.exp(self.sum_of_logs / self.calls)
+        return math.exp(self.mean_log)
 
 
 @attrs.define

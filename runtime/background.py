@@ -8,9 +8,6 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-# A fork in the middle of a job could leave the child with half-imported modules.
-_FORK_WAITS_SECONDS = 5.0
-
 
 class Job(NamedTuple):
     work: Callable[[], object]  # deals with its own failures
@@ -54,4 +51,4 @@ def _start_afresh() -> None:
         _jobs.popleft().abandon()
 
 
-os.register_at_fork(before=lambda: wait(_FORK_WAITS_SECONDS), after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_start_afresh)

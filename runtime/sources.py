@@ -141,17 +141,6 @@ class ClassAttribute(Source):
 
 
 @attrs.frozen(cache_hash=True)
-class TypeOf(Source):
-    owner: Source
-
-    def step(self) -> Step:
-        return Step("type_of", (self.owner,))
-
-    def expression(self) -> str:
-        return f"type({self.owner})"
-
-
-@attrs.frozen(cache_hash=True)
 class Global(Source):
     """A name in a function's globals, or else in its builtins."""
 

@@ -54,3 +54,12 @@ def test_importing_framefuse_imports_no_heavy_package():
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "framefuse" in modules
     assert not HEAVY.intersection(modules)
+
+
+def test_a_first_call_loads_only_what_it_needs():
+    script = "import sys, numpy, framefuse; framefuse.compile(lambda x: x + 1)(numpy.ones(3))"
+    output = subprocess.check_output([sys.executable, "-c", f"{script}; print(*sys.modules)"])
+    unneeded = ("backends.debug", "backends.torch", "backends.triton", "dialects.torch", "_cli")
+    loaded = output.decode().split()
+    assert "framefuse.backends.c" in loaded
+    assert not [name for name in loaded if name in HEAVY or name.endswith(unneeded)]

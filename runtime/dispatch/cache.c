@@ -337,8 +337,8 @@ static PyObject *cache_lookup(Cache *self, PyObject *const *args, Py_ssize_t cou
 static PyObject *cache_timings(Cache *self, PyObject *unused)
 {
     Timing a = self->plain, b = self->compiled;
-    return Py_BuildValue("(Ldd)(Ldd)", a.calls, a.best_seconds, a.log_seconds, b.calls,
-                         b.best_seconds, b.log_seconds);
+    return Py_BuildValue("(Ldd)(Ldd)", a.calls, a.best_seconds, a.mean_log, b.calls,
+                         b.best_seconds, b.mean_log);
 }
 
 static PyTypeObject CacheType = {

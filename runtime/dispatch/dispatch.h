@@ -105,9 +105,11 @@ static inline void registers_release(Registers *registers)
 
 /* ---- cache.c */
 
+enum { TIMED_CALLS = 1000 };
+
 typedef struct {
     long long calls;
-    double best_seconds, log_seconds; /* the least, and the sum of the logarithms */
+    double best_seconds, mean_log; /* over the first TIMED_CALLS */
 } Timing;
 
 typedef struct {

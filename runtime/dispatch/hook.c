@@ -109,10 +109,13 @@ static PyObject *evaluate_watched(Evaluation *evaluation, PyObject *function)
                                   : descend(evaluate_plain, evaluation);
 }
 
-static double now(void)
+/* The thread's own time, which leaves out its waits for the GIL while another thread compiles.
+ * Reading it is a system call, so that stops once there are enough samples. */
+static double now(const Timing *timing)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    struct timespec time = {0};
+    if (timing->calls < TIMED_CALLS)
+        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
@@ -120,17 +123,18 @@ static PyObject *evaluate_adopted(Evaluation *evaluation, PyObject *function, Ca
 {
     PyObject *result;
     Timing *timing = &cache->compiled;
-    double start = now();
+    double start = now(timing);
     Py_INCREF(cache);
     if (dispatch_frame(cache, evaluation, function, &result) != FINISHED) {
-        timing = &cache->plain;
-        start = now();
+        start = now(timing = &cache->plain);
         result = descend(evaluate_plain, evaluation);
     }
-    double seconds = now() - start;
-    if (timing->calls++ == 0 || seconds < timing->best_seconds)
-        timing->best_seconds = seconds;
-    timing->log_seconds += log(seconds + 1e-9);
+    double seconds = now(timing) - start;
+    if (timing->calls++ < TIMED_CALLS) {
+        if (timing->calls == 1 || seconds < timing->best_seconds)
+            timing->best_seconds = seconds;
+        timing->mean_log += (log(seconds + 1e-9) - timing->mean_log) / timing->calls;
+    }
     Py_DECREF(cache);
     return result;
 }

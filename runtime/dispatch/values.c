@@ -85,8 +85,6 @@ static PyObject *read_class_attribute(PyObject *cls, PyObject *name)
     return borrowed_or_missing(value);
 }
 
-static PyObject *read_type(PyObject *owner, PyObject *unused) { return Py_NewRef(Py_TYPE(owner)); }
-
 static PyObject *read_global(PyObject *owner, PyObject *name)
 {
     if (!PyFunction_Check(owner))
@@ -179,7 +177,6 @@ Reader reader_named(const char *name)
         {"attribute", read_attribute},
         {"instance_attribute", read_instance_attribute},
         {"class_attribute", read_class_attribute},
-        {"type_of", read_type},
         {"global", read_global},
         {"cell_contents", read_cell},
         {"item", read_item},

@@ -73,6 +73,28 @@ def test_a_compile_holds_up_no_other_function_and_no_fork():
         assert first_call.result()[1]
 
 
+def test_a_fork_while_another_thread_loads_the_compiler():
+    program = """
+        import os, signal, sys, threading, time, numpy, framefuse
+        def first_call():
+            framefuse.compile(lambda x: x + 1, backend="eager")(numpy.ones(3))
+        def dawdle(event, arguments):
+            if event == "import" and arguments[0] == "bytecode" and not importing.is_set():
+                importing.set()
+                time.sleep(0.1)
+        importing = threading.Event()
+        sys.addaudithook(dawdle)
+        threading.Thread(target=first_call).start()
+        importing.wait(60)
+        if not os.fork():
+            signal.alarm(30)
+            first_call()
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python("-c", program).stdout == "7\n"
+
+
 def test_no_lock_is_held_while_the_users_code_runs():
     barrier = threading.Barrier(4)
     inner = framefuse.compile(square, backend="eager")
@@ -97,8 +119,7 @@ def test_threaded_kernels_run_after_a_fork():
         assert in_a_fork(lambda: framefuse.compile(square)(large)[1])
 
 
-def test_calls_run_plain_until_the_background_compile_is_done(monkeypatch):
-    monkeypatch.setattr(background, "_FORK_WAITS_SECONDS", 0)
+def test_calls_run_plain_until_the_background_compile_is_done():
     compiled = framefuse.compile(square, backend=(gate := Gate()))
 
     def switches_over():

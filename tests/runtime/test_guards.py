@@ -42,7 +42,6 @@ from framefuse.runtime.sources import (
     InstanceAttribute,
     Item,
     Stride,
-    TypeOf,
 )
 
 X, Y, Z = Argument(0, "x"), Argument(1, "y"), Argument(2, "z")
@@ -101,7 +100,7 @@ def test_sources_run_no_user_code():
     thing = overriding(object, size=property(forbidden))
     vars(thing)["size"] = 4
     assert fetched(InstanceAttribute(X, "size"), thing) == 4
-    assert isinstance(fetched(ClassAttribute(TypeOf(X), "size"), thing), property)
+    assert isinstance(fetched(ClassAttribute(X, "size"), type(thing)), property)
     assert fetched(Attribute(X, "absent"), thing) is MISSING
     assert fetched(Attribute(X, "slot"), overriding(object, __slots__=("slot",))) is MISSING
     assert fetched(Item(X, 1), overriding(list, [7, 8])) == 8

@@ -16,11 +16,11 @@ from framefuse._modules import CompiledModule, compiled_module
 from framefuse._settings import Settings, settings_for
 from framefuse.backends.registry import Backend
 from framefuse.runtime.directives import Compiled, is_disabled
+from framefuse.runtime.hook import SUSPENDS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OWN_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "__signature__")
-SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class CompiledFunction(Compiled):

@@ -10,6 +10,7 @@ budget, a share of the time so far plus all the time saved, and the hook is off 
 from __future__ import annotations
 
 import collections
+import functools
 import gc
 import inspect
 import math
@@ -20,16 +21,12 @@ from collections.abc import Iterable
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-import attrs
-
-from framefuse._compile import SUSPENDS
-from framefuse._settings import Settings
 from framefuse.runtime import _dispatch, background
-from framefuse.runtime.hook import is_users
-from framefuse.runtime.stats import stats
+from framefuse.runtime.hook import SUSPENDS, is_users
 
 _ARRAY_LIBRARIES = ("numpy", "cupy", "torch")
 
+_SAMPLE_SECONDS = 0.01
 _DEEPEST_SAMPLE = 50  # frames
 _HOT_SAMPLES = 3
 _TRIAL_CALLS = 5
@@ -38,23 +35,6 @@ _HOOK_SECONDS = 80e-9  # what the hook adds to a Python call
 _FIRST_TRACE_SECONDS = 0.15
 _USUAL_SHARE = 0.02
 _TRIAL_SHARE, _TRIAL_SECONDS = 0.3, 5.0  # for so long after an adoption, in a program with arrays
-
-
-@attrs.frozen(eq=False)
-class _HotSettings(Settings):
-    owner: HotFunctions
-
-    @property
-    def in_background(self) -> bool:
-        return True
-
-    def compile_frame(self, cache: Any, function: Any, args: tuple[Any, ...]) -> None:
-        if not self.owner.may_trace(function, args):
-            cache.close()
-            return
-        start = time.perf_counter()
-        super().compile_frame(cache, function, args)
-        self.owner.tracing_seconds += time.perf_counter() - start
 
 
 class _Timing(NamedTuple):
@@ -67,11 +47,10 @@ class _Timing(NamedTuple):
         return math.exp(self.mean_log)
 
 
-@attrs.define
 class _Candidate:
-    code: CodeType
-    cache: Any
-    verdict: str | None = None  # why it was dropped
+    def __init__(self, code: CodeType, cache: Any) -> None:
+        self.code, self.cache = code, cache
+        self.verdict: str | None = None  # why it was dropped
 
     def timings(self) -> tuple[_Timing, _Timing]:
         plain, compiled = self.cache.timings()
@@ -116,8 +95,7 @@ class HotFunctions:
     """Compiles the hot functions of every thread, while another keeps calling `look`."""
 
     def __init__(self) -> None:
-        self.tracing_seconds = 0.0
-        self._settings = _HotSettings("auto", False, None, None, None, self)
+        self._tracing_seconds = 0.0
         self._samples: collections.Counter[int] = collections.Counter()
         self._candidates: dict[int, _Candidate] = {}
         self._adopted: list[_Candidate] = []
@@ -146,12 +124,31 @@ class HotFunctions:
     def stop(self) -> None:
         _dispatch.serve_adopted(False)
 
-    def may_trace(self, function: Any, args: tuple[Any, ...]) -> bool:
+    def compile_frame(self, cache: Any, function: Any, args: tuple[Any, ...]) -> None:
+        """What the hook calls on a miss. The compiler is loaded only if it may be of use."""
         named = [function.__globals__.get(name) for name in function.__code__.co_names]
         self._has_met_arrays |= _any_of_an_array_library((*args, *named), depth=1)
-        return self._has_met_arrays or self._budget() > _FIRST_TRACE_SECONDS
+        if not self._has_met_arrays and self._budget() < _FIRST_TRACE_SECONDS:
+            cache.close()
+            return
+        start = time.perf_counter()
+        self._settings.compile_frame(cache, function, args)
+        self._tracing_seconds += time.perf_counter() - start
+
+    @functools.cached_property
+    def _settings(self) -> Any:
+        from framefuse._settings import Settings
+
+        return Settings("auto", False, None, None, None, always_in_background=True)
+
+    @property
+    def pause(self) -> float:
+        """Seconds until the next look, each of which stops the program for a moment."""
+        return _SAMPLE_SECONDS * (1 if self._has_met_arrays or self._adopted else 3)
 
     def summary(self) -> str:
+        from framefuse.runtime.stats import stats
+
         called = [c for c in self._candidates.values() if c.was_called]
         called.sort(key=_Candidate.seconds_saved, reverse=True)
         head = (
@@ -164,7 +161,7 @@ class HotFunctions:
     def _sample(self, innermost: FrameType) -> None:
         codes, near_arrays, frame = {}, False, innermost
         for _ in range(_DEEPEST_SAMPLE):
-            if is_users(frame.f_code, frame.f_globals):
+            if id(frame.f_code) not in codes and is_users(frame.f_code, frame.f_globals):
                 codes[id(frame.f_code)] = frame.f_code
                 near_arrays = near_arrays or self._uses_arrays(frame.f_globals)
             if frame.f_back is None:
@@ -185,8 +182,8 @@ class HotFunctions:
         return self._imports_arrays[key]
 
     def _adopt(self, code: CodeType) -> None:
-        _dispatch.adopt(code, self._settings)
-        candidate = _Candidate(code, _dispatch.cache_for(code, self._settings))
+        _dispatch.adopt(code, self)
+        candidate = _Candidate(code, _dispatch.cache_for(code, self))
         self._candidates[id(code)] = candidate
         self._adopted.append(candidate)
         self._last_adoption = time.perf_counter()
@@ -197,7 +194,7 @@ class HotFunctions:
     def _budget(self) -> float:
         earned = self._earned + self._seconds_saved()
         spent = (_dispatch.frames_seen() - self._frames_before) * _HOOK_SECONDS
-        return earned - spent - (0 if self._has_met_arrays else self.tracing_seconds)
+        return earned - spent - (0 if self._has_met_arrays else self._tracing_seconds)
 
 
 def _any_of_an_array_library(values: Iterable[Any], depth: int = 0) -> bool:

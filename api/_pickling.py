@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-import attrs
-
 from framefuse._settings import settings_for
 from framefuse.runtime.directives import Compiled, copy_function
 
@@ -21,7 +19,9 @@ def reduce(compiled: Any) -> tuple[Any, ...]:
     names = {name: vars(compiled)[name] for name in _NAMES if name in vars(compiled)}
     is_decorated = isinstance(compiled._target, FunctionType) and _find(names) is compiled
     target = compiled._plain if is_decorated else compiled._target
-    return restore, (target, attrs.astuple(compiled._settings, recurse=False), names)
+    given = compiled._settings
+    settings = given.backend, given.fullgraph, given.dynamic, given.mode, given.options
+    return restore, (target, settings, names)
 
 
 def findable_copy(compiled: Any) -> FunctionType:

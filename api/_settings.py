@@ -34,10 +34,11 @@ class Settings:
     dynamic: bool | None
     mode: str | None
     options: Mapping[str, Any] | None
+    always_in_background: bool = False
 
     @property
     def in_background(self) -> bool:
-        return config.background
+        return self.always_in_background or config.background
 
     def compile_frame(self, cache: Cache, function: Any, args: tuple[Any, ...]) -> None:
         """What native code calls on a miss, with the hook off."""

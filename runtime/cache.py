@@ -7,12 +7,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from framefuse.runtime import _dispatch, background
-from framefuse.runtime.guards import Guard
-from framefuse.runtime.program import Assembler
-from framefuse.runtime.sources import Source
+
+if TYPE_CHECKING:
+    from framefuse.runtime.guards import Guard
+    from framefuse.runtime.sources import Source
 
 # How a call ends once `run` has returned (exit_index, *values). An exit may also be a callable,
 # which gives the result from a list of the values. It may empty the list, to let go of them.
@@ -49,6 +50,8 @@ class Entry(_dispatch.Entry):
         watch: bool = False,
         idle: bool = False,
     ) -> None:
+        from framefuse.runtime.program import Assembler  # a cache that stays empty does without
+
         self.guards = tuple(guards)
         self.inputs = tuple(inputs)
         assembler = Assembler(self.guards, self.inputs)
@@ -61,9 +64,9 @@ class Entry(_dispatch.Entry):
         if position is None:
             return None
         origin = self._origins[position]
-        if isinstance(origin, Source):
-            return f"{origin} can no longer be read"
-        return origin.explain_failure(function, args)
+        if hasattr(origin, "explain_failure"):
+            return origin.explain_failure(function, args)
+        return f"{origin} can no longer be read"
 
 
 class Cache(_dispatch.Cache):

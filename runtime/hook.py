@@ -7,6 +7,7 @@ calls ``settings.compile_frame(cache, function, args)``.
 
 from __future__ import annotations
 
+import inspect
 import os
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
@@ -26,6 +27,7 @@ _LIBRARIES = frozenset(
     " attr attrs bytecode IPython ipykernel _pytest pluggy".split()
 )
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # functions of their own on 3.11
 
 
@@ -82,7 +84,7 @@ def _without_our_frames(error: BaseException, head: TracebackType | None) -> Tra
 
 
 def _new_cache() -> _dispatch.Cache:
-    from framefuse.runtime.cache import Cache  # the guards load with the first compiled call
+    from framefuse.runtime.cache import Cache
 
     return Cache()
 

@@ -16,7 +16,6 @@ from framefuse._cli import program
 if TYPE_CHECKING:
     from framefuse._hot import HotFunctions
 
-_SAMPLE_SECONDS = 0.01
 _IDLE_SECONDS = 0.03
 
 
@@ -70,7 +69,7 @@ class _Lookout:
     def _watch(self) -> None:
         while True:
             modules = len(sys.modules)
-            time.sleep(_IDLE_SECONDS if self._hot is None else _SAMPLE_SECONDS)
+            time.sleep(_IDLE_SECONDS if self._hot is None else self._hot.pause)
             with self._working:
                 if self._is_finished:
                     return

@@ -36,10 +36,10 @@ _DATA_CLASSES = frozenset(
     """.split()
 )
 
-# These do I/O, use global state, look at the caller's frame, or reshape an object in place.
+# These do I/O, use global state, wrap a Python function, or reshape an object in place.
 REFUSED = frozenset(
     """
-    load save savez savez_compressed savetxt loadtxt genfromtxt fromfile fromregex bmat
+    load save savez savez_compressed savetxt loadtxt genfromtxt fromfile fromregex
     seterr geterr seterrcall geterrcall setbufsize getbufsize set_printoptions get_printoptions
     printoptions array2string array_repr array_str info show_config show_runtime get_include test
     frompyfunc nested_iters special.geterr special.seterr

@@ -98,7 +98,9 @@ def library_call(
 
 def _refuse_foreign(entry: Entry, operands: Sequence[Any]) -> None:
     if entry.name in catalogue.REFUSED:
-        raise NoRule(f"numpy.{entry.name} does I/O, uses global state or calls back")
+        raise NoRule(f"numpy.{entry.name} has effects that a graph cannot express")
+    if entry.name == "bmat" and any(isinstance(operand, str) for operand in operands):
+        raise NoRule("numpy.bmat looks these names up in its caller's frame")
     for operand in operands:
         if isinstance(operand, Value):
             kind = operand.type

@@ -67,12 +67,12 @@ def probe(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
     with _quietly():
         found = attempt(_shrinker(lengths, 0), 0)
         if found is UNKNOWN and any(sizes.estimate(n) > _KEPT for n in lengths):
-            return attempt(sizes.estimate, 0)
-        if found is not UNKNOWN and values:
-            # What changes with a length or a number is not a type.
-            other = attempt(_shrinker(lengths, 1), 1)
-            return found if other is UNKNOWN or other == found else UNKNOWN
-        return found
+            found, other = attempt(sizes.estimate, 0), UNKNOWN
+        else:
+            other = attempt(_shrinker(lengths, 1), 1) if found is not UNKNOWN and values else found
+    # What changes with a length or a number is not a type, and the length of a list often does.
+    is_settled = other == found or (other is UNKNOWN and type(found) is not list)
+    return found if is_settled else UNKNOWN
 
 
 def _shrinker(lengths: set[Size], variation: int) -> Callable[[Size], int]:
@@ -98,7 +98,9 @@ def _sample(value: Value, length: Callable[[Size], int], variation: int) -> Any:
     if kind.cls is int and (hint := sizes.hint(value.size)) is not None:
         return (-1 if hint > 0 else 1) if variation else hint
     return kind.cls(
-        {"b": variation, "i": 1 + variation, "u": 1 + variation}.get(kind.dtype.kind, 0.5)
+        {"b": variation, "i": 1 + variation, "u": 1 + variation}.get(
+            kind.dtype.kind, 0.5 - 0.5 * variation
+        )
     )
 
 
@@ -112,7 +114,7 @@ def _sample_array(kind: ArrayType, shape: Sequence[int], variation: int) -> np.n
         raise MemoryError
     if kind.dtype.kind in "fc":
         ramp = np.arange(1.0, count + 1)
-        data = (ramp / max(ramp.sum(), 1)).reshape(shape)
+        data = (ramp / max(ramp.sum(), 1)).reshape(shape) if shape else np.array(1.0 - variation)
     else:
         data = np.full(shape, 1 - variation)
     if len(shape) > 1 and shape[-1] == shape[-2]:

@@ -22,7 +22,8 @@ class Runner:
     """How kernels are run, and on whose arrays.
 
     open_queue: the queue for one call, or None if this call must be left to the library.
-    box: `(buffer, dtype, shape, byte strides, writeable)` as an array of the library.
+    box: `(buffer, dtype, shape, byte strides, writeable)` as an array of the library. Strides of
+        None mean C order.
     """
 
     library: str

@@ -25,7 +25,7 @@ from framefuse.graph import ops, replay, sizes
 from framefuse.graph.ir import Graph, Label, Node, Value
 from framefuse.graph.liveness import Liveness, uses
 from framefuse.graph.sizes import Condition, Size, Symbol
-from framefuse.graph.types import ArrayType, ObjectType, ScalarType
+from framefuse.graph.types import ArrayType, ObjectType, ScalarType, contiguous_strides
 
 
 def kernel_of(node: Node) -> ir.Kernel | None:
@@ -97,6 +97,7 @@ class HostWriter(replay.Writer):
             return self.expression(item)
         kind = item.type
         strides = self._sizes(stride * kind.dtype.itemsize for stride in kind.strides)
+        strides = "None" if kind.strides == contiguous_strides(kind.shape) else strides
         layout = f"{self._constant(kind.dtype)}, {self._sizes(kind.shape)}, {strides}"
         name = self.expression(item)  # None, if it comes from a branch that gave it no value
         return f"{name} and box({name}, {layout}, {kind.writeable})"

@@ -120,11 +120,22 @@ class StageWriter(TermWriter):
         # Threads may hold copies of one element, or hold different ones in loads and in stores.
         read = self._stage.kernel.reads
         must_wait = any(self._may_share(store.array, read) for store, _, _ in stores)
-        for store, value, text in stores:
+        pairs = _pairs([store for store, _, _ in stores]) if self._tiling.rank else {}
+        values = {store: value for store, value, _ in stores}
+        for store, value, (address, text, *mask) in stores:
+            if store in pairs.values():
+                continue
             if must_wait or self._may_share(store.array, self._unsynchronised):
                 self._barrier()
             must_wait = False
-            self._line(text)
+            if store in pairs:  # one wide store, since two strided ones each fill half a sector
+                parts = (
+                    self._spread(each.text, self._tiles) for each in (value, values[pairs[store]])
+                )
+                address = f"tl.expand_dims({address}, -1) + tl.arange(0, 2)"
+                text = f"tl.join({', '.join(parts)})"
+                mask = [f"tl.expand_dims({self._spread(each, self._tiles)}, -1)" for each in mask]
+            self._line(store_text(store, [address, text, *mask]))
             self._remember(store, value)
 
     def _may_share(self, array: Value, others: Iterable[Value]) -> bool:
@@ -151,19 +162,11 @@ class StageWriter(TermWriter):
         if store.where is None and store.combine is None and store.terms == (store.value,):
             self._active[-1][1].stored[store.array] = (store.offset, value)
 
-    def _store(self, store: ir.Store, value: Code, guard: Guard) -> str:
-        address, mask = (
-            self._address(store.array, store.offset, guard),
-            self._mask(self._tiles, guard),
-        )
-        arguments = [
-            self._spread(address.text, self._tiles),
-            value.text + ".to(tl.int8)" * (store.value.dtype == ir.BOOL),
-            *([mask.text] if mask else []),
-        ]
-        if store.combine is None:
-            return f"tl.store({', '.join(arguments)})"
-        return f"tl.atomic_{ATOMICS[store.combine.name]}({', '.join(arguments)}, sem='relaxed')"
+    def _store(self, store: ir.Store, value: Code, guard: Guard) -> list[str]:
+        """The address, the value and any mask."""
+        address = self._address(store.array, store.offset, guard)
+        mask = self._mask(self._tiles, guard)
+        return [self._spread(address.text, self._tiles), value.text, *([mask.text] if mask else [])]
 
     # Reductions
 
@@ -212,6 +215,26 @@ class StageWriter(TermWriter):
         self._running[reduce] = Code(running, self._tiles)
         (total,) = self._fold(reduce, [values], nest)
         self._line(f"{carry} = {self._combined(combine, carry, total, dtype)}")
+
+
+def store_text(store: ir.Store, arguments: Sequence[str]) -> str:
+    address, value, *mask = arguments
+    text = ", ".join([address, value + ".to(tl.int8)" * (store.value.dtype == ir.BOOL), *mask])
+    if store.combine is None:
+        return f"tl.store({text})"
+    return f"tl.atomic_{ATOMICS[store.combine.name]}({text}, sem='relaxed')"
+
+
+def _pairs(stores: Sequence[ir.Store]) -> dict[ir.Store, ir.Store]:
+    """Plain stores that are followed by one to the next element, as a real part's is."""
+    return {
+        first: second
+        for first, second in itertools.pairwise(stores)
+        if first.array is second.array and first.where is second.where
+        if first.combine is second.combine is None and first.array.type.strides[-1:] == (1,)
+        if first.index[:-1] == second.index[:-1] and (first.index[-1], second.index[-1]) == (0, 1)
+        if first.array.type.shape[-1] == 2
+    }
 
 
 def _is_loop(statement: ir.Statement) -> bool:

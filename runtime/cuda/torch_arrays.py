@@ -36,7 +36,7 @@ def box(buffer: _cuda.Buffer, dtype: Any, shape: Any, strides: Any, writeable: b
     if buffer.array is None:
         memory, offset = buffer.share()
         start = (memory.storage_offset() * memory.element_size() + offset) // dtype.itemsize
-        steps = [stride // dtype.itemsize for stride in strides]
+        steps = [stride // dtype.itemsize for stride in strides or ()]
         tensor = torch.empty(0, dtype=getattr(torch, dtype.name), device=memory.device)
         buffer.array = tensor.set_(memory.untyped_storage(), start, shape, steps)
     return buffer.array

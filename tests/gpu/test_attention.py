@@ -4,8 +4,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from gpu_machines import WITH_GPU, machines
+from gpu_machines import WITH_GPU, machine_named, machines
 
+import framefuse
 from framefuse.backends.triton.attention import masking
 
 machine = machines("interpreter", *WITH_GPU)
@@ -68,6 +69,30 @@ def test_spellings(machine, fn, dtype, skips):
     machine.check(fn, *operands(dtype), rtol=4e-3 if dtype == np.float16 else 2e-5)
     (source,) = fused(machine)
     assert ("clean" in source.text) == skips
+
+
+def test_a_window_within_captured_documents_of_any_length(machine):
+    captured = {}
+
+    def f(q, k, v, at):
+        same = captured["ids"][:, None] == captured["ids"]
+        near = abs(at[:, None] - at) < 40
+        return softmax(np.where(same & near, q @ k.swapaxes(1, 2) / 5, -np.inf)) @ v
+
+    for length in (130, 150, 141):
+        captured["ids"] = machine.place(np.arange(length) // 50)
+        machine.check(f, *operands(np.float16, length), rtol=4e-3)
+    assert framefuse.stats().graphs == len(fused(machine)) == 2
+
+
+def test_memory_is_linear_in_the_length():
+    with machine_named("gpu cupy") as gpu:
+        args = gpu.place(operands(np.float16, 2**17))  # the scores would take 69 GB
+        pool = gpu.cupy.cuda.MemoryPool()
+        with gpu.cupy.cuda.using_allocator(pool.malloc):
+            result = gpu.compile(causal)(*args)
+        assert pool.total_bytes() < 2 * result.nbytes
+        assert (result[:, 0] == args[2][:, 0]).all()
 
 
 def test_masked_values_that_are_not_finite_still_spoil_the_result(machine):

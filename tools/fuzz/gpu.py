@@ -109,7 +109,7 @@ def work(job: int, args: argparse.Namespace) -> list[Verdict]:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[job % len(cores)]])  # which also leaves it one compile worker
     deadline, verdicts = time.monotonic() + args.seconds, []
-    worker = Worker(SETUPS[args.arrays], args.timeout)
+    worker = Worker(SETUPS[args.arrays])
     for seed in range(args.seed + job, args.seed + args.count, args.jobs):
         if time.monotonic() > deadline:
             break
@@ -119,7 +119,7 @@ def work(job: int, args: argparse.Namespace) -> list[Verdict]:
             args.output.mkdir(parents=True, exist_ok=True)
             (args.output / f"{args.arrays}_{seed}.py").write_text(source)
             print(f"seed {seed}: {verdict.kind} {verdict.detail}", flush=True)
-            worker = Worker(SETUPS[args.arrays], args.timeout)  # a GPU's errors are sticky
+            worker = Worker(SETUPS[args.arrays])  # a GPU's errors are sticky
     return verdicts
 
 
@@ -130,7 +130,6 @@ def main() -> int:
     add("--seed", type=int, default=0, help="of the first program; the others follow it")
     add("--count", type=int, default=1000, help="how many programs")
     add("--seconds", type=float, default=float("inf"), help="start no program after this long")
-    add("--timeout", type=float, default=60, help="seconds for one program")
     add("--themes", nargs="+", choices=THEMES, help="use these in every program")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="programs at once")
     add("--output", type=Path, default=Path("fuzz-failures"), help="the folder for what fails")

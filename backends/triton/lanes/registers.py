@@ -11,7 +11,7 @@ import numpy as np
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton import elementwise, indices
 from framefuse.backends.triton.complexes import ComplexSplitter, Origin, parts_of
-from framefuse.backends.triton.render import ATOMICS, StageWriter
+from framefuse.backends.triton.render import StageWriter, store_text
 from framefuse.backends.triton.scalars import dtype_of
 from framefuse.backends.triton.stages import Stage
 from framefuse.backends.triton.terms import Code, Guard
@@ -210,11 +210,7 @@ class RegisterWriter(StageWriter):
             text = self._combined(store.combine, name, text, dtype) if store.combine else text
             return f"{name} = tl.where({lanes}, {text}, {name})"
         self._written[self._splitters["numpy"].real_array(array)] = None
-        value = text + ".to(tl.int8)" * (dtype == ir.BOOL)
-        arguments = f"{self._pointer(array, offset, guard)}, {value}, {lanes}"
-        if store.combine is None:
-            return f"tl.store({arguments})"
-        return f"tl.atomic_{ATOMICS[store.combine.name]}({arguments}, sem='relaxed')"
+        return store_text(store, [self._pointer(array, offset, guard), text, lanes])
 
     def _note_update(self, array: Value) -> None:
         raise NotImplementedError

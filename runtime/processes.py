@@ -39,7 +39,9 @@ class Child:
 
     def __init__(self, command: Sequence[str], folder: str, output: int, quiet: bool = False):
         _stop_if_exiting()
+        self.folder, self.pid = folder, 0
         watched, self._lifeline = os.pipe()
+        _children.add(self)  # first, so that `remove_folder` finds it wherever Ctrl-C strikes
         try:
             self.pid = os.posix_spawn(
                 "/bin/sh",
@@ -57,11 +59,10 @@ class Child:
                 setsigdef=(signal.SIGPIPE, signal.SIGCHLD),
             )
         except BaseException:
-            os.close(self._lifeline)
+            self.kill()
             raise
         finally:
             os.close(watched)
-        _children.add(self)
 
     def wait(self) -> str | None:
         """Once its output has ended: how it failed, in words, or None if it did not."""
@@ -76,11 +77,11 @@ class Child:
         return f"ended with status {status}" if status else None
 
     def kill(self) -> None:
-        if self in _children:
+        if self in _children and self.pid:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
                 os.killpg(self.pid, signal.SIGKILL)
                 os.waitpid(self.pid, 0)
-            self.disown()
+        self.disown()
 
     def disown(self) -> None:
         with contextlib.suppress(KeyError):
@@ -96,6 +97,10 @@ def make_folder() -> str:
 
 
 def remove_folder(folder: str) -> None:
+    """Also ends whatever still works in it."""
+    for child in list(_children):
+        if child.folder == folder:
+            child.kill()
     shutil.rmtree(folder, ignore_errors=True)
     _folders.discard(folder)
 
@@ -108,7 +113,10 @@ def out_of_time(what: str) -> ToolchainError:
 
 
 def run_all(commands: Sequence[Sequence[str]], folder: str) -> tuple[str, str] | None:
-    """Run the commands at once. For the first that fails, return how it ended and its output."""
+    """Run the commands at once. For the first that fails, return how it ended and its output.
+
+    Any that are left end when the folder is removed.
+    """
     deadline = time.monotonic() + config.compile_timeout
     with contextlib.ExitStack() as cleanup:
         running = []
@@ -117,7 +125,6 @@ def run_all(commands: Sequence[Sequence[str]], folder: str) -> tuple[str, str] |
             cleanup.callback(os.close, reading)
             try:
                 child = Child(command, folder, writing)
-                cleanup.callback(child.kill)
             finally:
                 os.close(writing)
             running.append((command[0], child, reading))
@@ -150,8 +157,6 @@ def _stop_if_exiting() -> None:
 def _clean_up() -> None:
     global _exiting
     _exiting = True
-    for child in list(_children):
-        child.kill()
     for folder in list(_folders):
         remove_folder(folder)
 

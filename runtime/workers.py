@@ -52,9 +52,8 @@ class _Worker:
         return self._child.wait() or "ended"
 
     def stop(self) -> None:
-        self._child.kill()
-        self.connection.close()
         processes.remove_folder(self._folder)
+        self.connection.close()
 
 
 _idle: list[_Worker] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -53,11 +54,15 @@ def _is_choice_of_data(variable: Variable) -> bool:
 
 
 class Context:
-    """opaque: the code objects and builtins that an earlier attempt found cannot be inlined."""
+    """opaque: the code objects and builtins that an earlier attempt found cannot be inlined.
+
+    is_patient: a graph break would be an error, so long loops are unrolled rather than left.
+    """
 
     path: Path
 
-    def __init__(self, inputs: Inputs, opaque: dict[Hashable, str]) -> None:
+    def __init__(self, inputs: Inputs, opaque: dict[Hashable, str], is_patient: bool) -> None:
+        self.is_patient = is_patient
         self.inputs = inputs
         self.opaque = opaque
         self.builder = Builder(inputs.shapes.guard)
@@ -69,13 +74,14 @@ class Context:
         self.tags: dict[Hashable, int] = {}  # for each kind of member of a Choice
         self.has_addresses = False  # whether `id` was called
         self.shortcut: str | None = None
-        self.iterators: dict[Object, list[Object]] = {}  # over each dict or set
+        self.iterators: dict[Object, list[Object]] = {}  # that rely on each container's size
         self.closing: dict[Object, None] = {}  # generators ever suspended under a handler
         self.breaks: list[Any] = []
         self.graph_passes: dict[Hashable, Callable[[Any], None]] = {}  # for the finished graph
         self.frames_given = 0  # the user's frames that tracing started in
-        self.nodes = 0
-        self._steps = self._steps_at_last_node = 0
+        self.nodes = self.forks = 0
+        self.recursions: dict[Hashable, set[int]] = defaultdict(set)  # `forks` at each such call
+        self.steps = self._steps_at_last_node = 0
         self._asked = 0
         self._chosen: dict[Value, int] = {}
 
@@ -85,10 +91,11 @@ class Context:
         self._asked = 0
         if self._chosen:
             self._chosen = {}
-        self._steps += 1
-        if self._steps - self._steps_at_last_node > MAX_IDLE_STEPS:
+        self.steps += 1
+        is_idle = self.steps - self._steps_at_last_node > MAX_IDLE_STEPS
+        if is_idle and not path.is_under_library():  # a model may read its settings at length
             raise OverBudget(f"it runs over {MAX_IDLE_STEPS:,} steps of Python with no array work")
-        if self._steps > MAX_STEPS:
+        if self.steps > MAX_STEPS:
             raise OverBudget(f"tracing it takes over {MAX_STEPS:,} steps")
 
     def may_try(self, shortcut: str) -> bool:
@@ -100,7 +107,7 @@ class Context:
     def count_nodes(self, added: int) -> None:
         if added:
             self.nodes += added
-            self._steps_at_last_node = self._steps
+            self._steps_at_last_node = self.steps
             if self.nodes > MAX_NODES:
                 raise OverBudget(f"its graph has over {MAX_NODES:,} nodes")
 
@@ -312,7 +319,7 @@ class Context:
         return target.source is not None or self.path.field(target, Field.REAL) is not None
 
     def resize(self, container: Object) -> None:
-        """A dict or a set gains or loses a key. What its iterators then do is not modelled."""
+        """A container may gain or lose items. What its iterators then do is not modelled."""
         for iterator in self.iterators.get(container, ()):
             if iterator in self.path.heap:
                 self.path.set_field(iterator, Field.STALE, TRUE)

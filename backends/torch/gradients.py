@@ -124,6 +124,8 @@ class Backward:
     def _stand_in(self, kind: Any, numbers: Sequence[Any]) -> torch.Tensor:
         """For an input whose values no gradient depends on."""
         known = dict(zip(self._symbols, numbers))
+        shape: list[Any]
+        strides: list[Any]
         shape, strides = (
             [sizes.substitute(size, known) for size in each] for each in (kind.shape, kind.strides)
         )

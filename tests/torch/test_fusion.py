@@ -30,10 +30,10 @@ def test_large_tensors_are_fused_and_tiny_ones_left_to_torch():
     def f(x, y):
         return x * y + 1
 
-    x = randn(3)
+    x = torch.randn(3)
     Comparison().check(f(x, x), compiled(f)(x, x))
     assert (framefuse.stats().kernels, framefuse.stats().library_calls) == (0, 2)
-    x = randn(1024, 1024)
+    x = torch.randn(1024, 1024)
     Comparison().check(f(x, x), compiled(f, dynamic=False)(x, x))
     assert (framefuse.stats().kernels, framefuse.stats().library_calls) == (1, 2)
 
@@ -103,7 +103,9 @@ def test_a_checkpoint_saves_only_its_inputs():
         saved = set()
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add(t) or t, lambda t: t):
             out = function(x)
-        return len(saved - {x, weight}), torch.autograd.grad(out.sum(), (x, weight))
+        return sum(each.numel() for each in saved - {x, weight}), torch.autograd.grad(
+            out.sum(), (x, weight)
+        )
 
     x, weight = randn(3, 4, requires_grad=True), randn(4, 4, requires_grad=True)
     kept, want = saved_by(compiled(block))

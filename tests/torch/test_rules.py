@@ -23,7 +23,7 @@ def arithmetic(x, y):
         torch.lerp(x, y, 0.25) + torch.lerp(x, y, 0.75),
         x**2 + x.pow(3) / 50 + positive**0.5 + positive**-2 + positive.rsqrt() + y.square(),
         positive.log() + positive.log1p() + positive.log2() + (-positive).exp() + y.expm1().tanh(),
-        x.sin() * y.cos() + x.atan() + y.erf() + x.floor() * y.round(),
+        x.sin() * y.cos() + x.atan() + y.erf(),
     ]
 
 
@@ -70,7 +70,12 @@ def views(x, y):
 def without_gradients(x, y):
     positions = torch.arange(x.shape[0], device=x.device)
     return [
-        x.amax(1, keepdim=True) + y.min() + x.std(0) + (x > 0).any(0) + (y > 0).all(),
+        x.floor() * y.round()
+        + x.amax(1, keepdim=True)
+        + y.min()
+        + x.std(0)
+        + (x > 0).any(0)
+        + (y > 0).all(),
         (x.abs() + 1) ** (y / 100) + x.clamp(y - 1, y + 1) + x[:1].repeat(x.shape[0], 1),
         F.batch_norm(x, y[0], y[1].abs() + 1, y[2], y[0]) + x.isfinite() + positions[:, None] * 2,
     ]

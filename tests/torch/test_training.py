@@ -4,7 +4,6 @@ import copy
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -105,7 +104,7 @@ def test_two_processes_match_the_gradients_of_one(tmp_path):
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "FRAMEFUSE_LOGS": "graph",
         "FRAMEFUSE_SUPPRESS_ERRORS": "0",
-        "PYTHONPATH": str(Path(__file__).parents[2] / "tools"),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     logs = [tmp_path / f"{rank}.log" for rank in range(2)]
     ranks = []

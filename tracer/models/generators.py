@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Sequence
 
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import polyfills
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, models
+from framefuse.tracer.recipes import check_iterator
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise, Raised, Restart
 from framefuse.tracer.state import Frame
 from framefuse.tracer.variables import (
@@ -39,6 +41,8 @@ def suspend(cx: Context, frame: Frame) -> Object:
     saved = Suspended(state, (frame.program, frame.index, tuple(frame.variables)))
     generator = frame.generator or cx.new(types.GeneratorType, {})
     cx.path.set_field(generator, Field.FRAME, saved)
+    if needs_closing(saved):
+        cx.closing[generator] = None
     return generator
 
 
@@ -46,6 +50,7 @@ def _saved(cx: Context, generator: Variable) -> tuple[Object, Variable]:
     generator = cx.resolve(generator)
     if not isinstance(generator, Object) or cx.is_real(generator):
         raise GraphBreak("a generator from outside the compiled code is advanced")
+    check_iterator(cx.path.heap[generator])
     saved = cx.field(generator, Field.FRAME)
     if saved is None or saved is ABSENT:
         raise GraphBreak("a generator is advanced while it runs")
@@ -112,9 +117,15 @@ def _close(cx: Context, generator: Variable) -> Outcome:
     return NONE
 
 
+def unclosed(cx: Context) -> list[Object]:
+    """Those on this path that have a handler to run when they are dropped."""
+    return [each for each in cx.closing if needs_closing(cx.path.field(each, Field.FRAME))]
+
+
 def needs_closing(saved: Variable | None) -> bool:
     """Whether a generator is suspended under a handler, which runs when it is closed or freed."""
     if not isinstance(saved, Suspended):
         return False
     program, index, _ = saved.form  # type: ignore[misc]
-    return program.steps[index].handler is not None
+    is_harmless = program.code == Sequence.__iter__.__code__  # it catches only IndexError
+    return program.steps[index].handler is not None and not is_harmless

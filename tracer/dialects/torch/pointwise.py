@@ -46,6 +46,8 @@ _COMPARISONS = {
 
 
 def _primitive(name: str, xp: Scope, *operands: Any) -> Term:
+    if name in ("floor", "ceil", "trunc", "rint"):
+        xp.refuse_gradient()  # torch gives zeros, where the primitives give none
     return xp.apply(name, *operands)
 
 

@@ -186,7 +186,7 @@ def _unobserved() -> Iterator[None]:
 
 
 def _stand_in(slot: _Slot, is_retry: bool) -> Any:
-    kind = slot.kind
+    kind: Any = slot.kind
     if isinstance(kind, ScalarType):
         if slot.number is not None:
             return slot.number
@@ -201,7 +201,7 @@ def _stand_in(slot: _Slot, is_retry: bool) -> Any:
     storage = torch.full((length,), fill, dtype=kind.element, device=kind.place)
     tensor = storage.as_strided(kind.shape, kind.strides).detach()
     if is_retry and not is_exact and kind.ndim > 1:
-        tensor.diagonal(0, -2, -1).fill_(max(kind.shape[-2:]))
+        tensor.diagonal(0, -2, -1).fill_(max(tensor.shape[-2:]))
     return (
         _Recorded.apply(tensor, torch.ones((), requires_grad=True))
         if kind.requires_grad

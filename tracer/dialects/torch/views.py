@@ -151,9 +151,8 @@ def embedding(
 
 @expands("cat concat concatenate")
 def concatenate(xp: Scope, tensors: Any, dim: Any = 0) -> Term:
-    if len({x.ndim for x in tensors}) > 1:
-        raise NoRule("an empty tensor is skipped")
-    return xp.concatenate([*map(xp.operand, tensors)], dim)
+    rank = xp.expected[0].ndim  # an empty vector may be joined to anything
+    return xp.concatenate([xp.operand(x) for x in tensors if x.ndim == rank], dim)
 
 
 @expands("stack")

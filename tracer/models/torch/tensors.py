@@ -70,7 +70,8 @@ def read(inputs: Inputs, source: Source, tensor: torch.Tensor) -> Variable:
     strides = inputs.shapes.strides(source, shape, tensor.stride())
     fixed = [step if isinstance(step, int) and n != 1 else None for n, step in zip(shape, strides)]
     if all(isinstance(size, int) for size in (*shape, *strides)):
-        strides = fixed = list(tensor.stride())  # torch reads even those of axes of length 1
+        fixed = list(tensor.stride())  # torch reads even those of axes of length 1
+        strides = list(tensor.stride())
     lengths = [length if isinstance(length, int) else None for length in shape]
     inputs.guard(
         IsTensor(

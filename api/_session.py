@@ -38,7 +38,8 @@ class _Site:
 def compile_frame(settings: Settings, cache: Cache, function: Any, args: tuple[Any, ...]) -> None:
     site = cache.state = cache.state or _Site()
     session = _Session(settings, cache, function, args, _messages.definition_of(function.__code__))
-    session.compile(lambda: trace_call(function, args, site.history, settings.dynamic))
+    dynamic, fullgraph = settings.dynamic, settings.fullgraph
+    session.compile(lambda: trace_call(function, args, site.history, dynamic, fullgraph))
 
 
 @attrs.frozen

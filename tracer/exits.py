@@ -13,7 +13,7 @@ from framefuse.tracer import recipes
 from framefuse.tracer.code.program import Program
 from framefuse.tracer.context import Context
 from framefuse.tracer.merge import check_abandoned_generators
-from framefuse.tracer.models import iteration
+from framefuse.tracer.models import generators, iteration
 from framefuse.tracer.recipes import Recipe
 from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.state import Frame
@@ -171,7 +171,12 @@ def _departure(
         variables += [frame.function, *scope.values(), *stack]
     handling = [cx.path.handling] if cx.path.handling is not None and kept else []
     writer = recipes.Writer(cx.inputs, cx.path, lasting=details.get("cause") is not None)
-    recipe, leaves = writer.finish([*map(writer.add, (*variables, *handling, *raised))])
+    outputs = [*map(writer.add, (*variables, *handling, *raised))]
+    if details.get("raising") or details.get("failed_at"):
+        for generator in generators.unclosed(cx):  # the exception drops it, and that closes it
+            writer.add(generator)
+    check_abandoned_generators(cx.path, writer.objects)
+    recipe, leaves = writer.finish(outputs)
     way = Departure(recipe, tuple(layouts), bool(handling), **details)  # type: ignore[arg-type]
     if way.cause is not None:
         cx.breaks.append(way.cause)

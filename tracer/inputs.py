@@ -60,6 +60,7 @@ class Inputs:
         self.shapes = Shapes(history, dynamic, self._size_guards.append)
         self.inputs: dict[Value, Source] = {}
         self._variables: dict[Source, Variable] = {}
+        self._items: dict[Source, tuple[Variable, ...]] = {}
         self._handles: dict[tuple[Source, Type], Value] = {}
         self._differs: dict[tuple[Source, Fixed], None] = {}
         self._classes: dict[Source, Guard] = {}
@@ -149,6 +150,12 @@ class Inputs:
             self._variables[source] = reader(self, source, example)
         return self._variables[source]
 
+    def read_function(self, source: Source) -> Variable:
+        """The function of a frame. It is an object even if a dialect knows it."""
+        if source not in self._variables:
+            self._variables[source] = self._once(source, self.example(source), self._object)
+        return self._variables[source]
+
     def read_class(self, source: Source) -> type:
         """Guards no more than the class."""
         cls = type(self.example(source))
@@ -193,8 +200,10 @@ class Inputs:
     def items(self, source: Source, length: int) -> tuple[Variable, ...]:
         if length > LONGEST_CONTAINER:
             raise GraphBreak(f"{source} has more than {LONGEST_CONTAINER} items", "pass an array")
-        self.guard(HasLength(source, length))
-        return tuple(Unread(Item(source, index)) for index in range(length))
+        if source not in self._items:
+            self.guard(HasLength(source, length))
+            self._items[source] = tuple(Unread(Item(source, index)) for index in range(length))
+        return self._items[source]
 
     def _tuple(self, source: Source, example: tuple[Any, ...]) -> Variable:
         cls = type(example)

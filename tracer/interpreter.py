@@ -15,7 +15,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.models import cells, generators, items, tables
 from framefuse.tracer.models.calls import call
 from framefuse.tracer.recipes import OUTER_EXCEPTION
-from framefuse.tracer.signals import Fork, GraphBreak, LeaveToRaise, Raised
+from framefuse.tracer.signals import Fork, GraphBreak, LeaveToRaise, OverBudget, Raised
 from framefuse.tracer.state import Frame, Path
 from framefuse.tracer.variables import (
     ABSENT,
@@ -32,6 +32,7 @@ from framefuse.tracer.variables import (
 Handler = Callable[[Context, Frame, Any], int | None]
 _HANDLERS: dict[str, Handler] = {}
 _CALLS = ("apply", "call", "call_unpacked")
+_DEEPEST = 40  # replay is Python source, which cannot be indented without end
 _STAY = -1  # from a handler that has moved the frames itself; None means the next step
 _UNLIKELY_ALLOCATION = 2**32  # elements; a `try` around this may be waiting for MemoryError
 
@@ -75,6 +76,9 @@ def step(cx: Context, path: Path) -> list[Path] | None:
 
 
 def _split(cx: Context, path: Path, fork: Fork) -> list[Path]:
+    if sum(outer.op is ops.IF for outer in cx.regions.enclosing(path.place.region)) > _DEEPEST:
+        raise OverBudget(f"its branches on data nest more than {_DEEPEST} deep")
+    cx.forks += 1
     node = Node(ops.IF, (fork.condition,), {"expected": fork.nested}, region=Region())
     node.location = cx.builder.location
     arm = path.copy()
@@ -259,7 +263,7 @@ def _invoke(
         raise
     finally:
         cx.count_nodes(len(nodes) - before)
-        if len(nodes) > before and cx.path.is_protected():
+        if len(nodes) > before and (cx.path.is_protected() or generators.unclosed(cx)):
             _protect(cx, nodes[before:])
     frame.pop_many(taken)
     if isinstance(outcome, Frame):

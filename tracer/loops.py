@@ -22,7 +22,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.merge import Merger, Mismatch
 from framefuse.tracer.models import iteration
 from framefuse.tracer.regions import next_serial
-from framefuse.tracer.signals import Fork, GraphBreak
+from framefuse.tracer.signals import Fork, GraphBreak, LeaveToRaise, Restart
 from framefuse.tracer.state import Path
 from framefuse.tracer.variables import Choice, Const, Data, Field, Object, Unread, Variable
 
@@ -31,7 +31,11 @@ from framefuse.tracer.variables import Choice, Const, Data, Field, Object, Unrea
 SHORT_TRIPS, SHORT_NODES = 16, 64
 SHORT_TRIPS_FOR_LISTS, SHORT_NODES_FOR_LISTS = 64, 512
 MOST_TRIPS = 1024
+# Unless a break is an error, a long loop is left to the interpreter rather than unrolled into
+# more nodes than this, or traced for more steps or branches.
+MOST_UNROLLED_NODES, MOST_STEPS_RETRACED, MOST_FORKS = 2000, 30_000, 1000
 _MOST_PEELS = 2
+_MOST_UNSETTLED_PASSES = 8  # with paths that will not merge, or of a `while` on data
 _MOST_ATTEMPTS = 8
 
 
@@ -65,26 +69,42 @@ class _Mark:
     length: int
     breaks: int
     nodes: int
+    steps: int
+    retraced: int
 
 
 class Loops:
     def __init__(self, cx: Context, runner: Runner) -> None:
         self._cx, self._runner = cx, runner
         self.finished: set[Node] = set()
-        self._rolled = 0
+        self._rolled = self._retraced = self._forks_before = 0
+        self._outermost: Hashable = None
+        self._most_nodes = math.inf if cx.is_patient else MOST_UNROLLED_NODES
         # Kept across the attempts of an enclosing loop, so that nesting does not multiply work.
         self._too_big: set[Hashable] = set()
         self._carried: dict[Hashable, dict[str, Variable]] = {}
 
     def run(self, path: Path, loop: Loop, peeled: int = 0) -> list[Path]:
         """Trace a loop from its head. Returns the paths that leave it."""
-        cx, path = self._cx, self._runner.leave_finished_loops(path)
+        path = self._runner.leave_finished_loops(path)
+        if (why := self._cx.opaque.get(_site(path))) is not None:
+            self._runner.abandon(path, GraphBreak(why, "move its body into a function"))
+            return []
+        if self._outermost is not None:
+            return self._run(path, loop, peeled)
+        self._outermost, self._retraced, self._forks_before = _site(path), 0, self._cx.forks
+        out = self._run(path, loop, peeled)
+        self._outermost = None
+        return out
+
+    def _run(self, path: Path, loop: Loop, peeled: int) -> list[Path]:
+        cx = self._cx
         cx.begin_step(path)
         iterator = path.frame.stack[-1] if loop.item is not None else None
         trips = _trip_count(cx, iterator)
         is_counted = trips is not None
         if iterator is not None and iteration.is_over_objects(cx, iterator):
-            return self._unroll(path, loop, math.inf, math.inf, anyhow=True) or []
+            return self._over_objects(path, loop, iterator)
         known = trips.value if isinstance(trips, Const) else None
         mark, site = self._mark(path), _site(path)
         if not peeled and site not in self._too_big:
@@ -106,6 +126,24 @@ class Loops:
                 return done.out + [path for out in rest for path in out]
             return self._unroll_instead(mark, loop, trips, failure)
 
+    def _over_objects(self, path: Path, loop: Loop, iterator: Any) -> list[Path]:
+        """Unrolled, unless it is long and its objects are alike enough to be read at run time."""
+        cx, mark = self._cx, self._mark(path)
+        count = _items_left(cx, iterator)
+        if count > SHORT_TRIPS:
+            out = self._unroll(path, loop, math.inf, SHORT_NODES_FOR_LISTS, count, anyhow=True)
+            if out is not None:
+                return out
+            path = self._rewind(mark)
+            if iteration.open_sequences(cx, iterator) and cx.may_try("rolling a loop over a list"):
+                return self._run(path, loop, 0)
+            path = self._rewind(mark)
+        most_nodes = self._most_nodes if count > SHORT_TRIPS_FOR_LISTS else math.inf
+        if (out := self._unroll(path, loop, math.inf, most_nodes, count, anyhow=True)) is None:
+            why = f"a loop over {count:,} objects cannot be unrolled"
+            self._runner.abandon(self._rewind(mark), GraphBreak(why, "keep their fields in arrays"))
+        return out or []
+
     def _unroll_instead(
         self, mark: _Mark, loop: Loop, trips: Variable | None, failure: _CannotRoll
     ) -> list[Path]:
@@ -115,7 +153,9 @@ class Loops:
             if count is not None and failure.why:
                 self._cx.builder.specialise(self._cx.size_of(trips))  # type: ignore[arg-type]
             limit = MOST_TRIPS if count is not None else SHORT_TRIPS_FOR_LISTS
-            if (out := self._unroll(path, loop, limit + 1, math.inf, anyhow=True)) is not None:
+            most_nodes = self._most_nodes if (count or 0) > SHORT_TRIPS_FOR_LISTS else math.inf
+            out = self._unroll(path, loop, limit + 1, most_nodes, trips=count, anyhow=True)
+            if out is not None:
                 return out
         why = f"the loop cannot be compiled, since {failure.why or 'it breaks on every pass'}"
         self._runner.abandon(
@@ -124,10 +164,19 @@ class Loops:
         return []
 
     def _mark(self, path: Path) -> _Mark:
-        region = path.place.region
-        return _Mark(path.copy(), region, len(region.nodes), len(self._cx.breaks), self._cx.nodes)
+        cx, region = self._cx, path.place.region
+        counts = len(cx.breaks), cx.nodes, cx.steps, self._retraced
+        return _Mark(path.copy(), region, len(region.nodes), *counts)
+
+    def _check_effort(self) -> None:
+        patience = 5 if self._cx.is_patient else 1
+        forks = self._cx.forks - self._forks_before
+        if self._retraced > patience * MOST_STEPS_RETRACED or forks > patience * MOST_FORKS:
+            raise Restart(self._outermost, "the loop takes too long to trace")
 
     def _rewind(self, mark: _Mark) -> Path:
+        self._retraced = mark.retraced + self._cx.steps - mark.steps
+        self._check_effort()
         path = mark.path.copy()
         path.place = self._cx.regions.cut(mark.region, mark.length)
         del self._cx.breaks[mark.breaks :]
@@ -141,21 +190,25 @@ class Loops:
         loop: Loop,
         most_passes: float,
         most_nodes: float,
-        *,
         trips: int | None = None,
+        *,
         anyhow: bool = False,
     ) -> list[Path] | None:
         """None if it goes past the limits or, unless `anyhow`, looks better rolled."""
         cx, rolled, nodes = self._cx, self._rolled, self._cx.nodes
-        paths, out, passes = [path], [], 0
+        paths, out, passes, unsettled = [path], [], 0, 0
         while paths:
             done = [self._runner.run_pass(path, loop) for path in paths]
             paths = self._runner.merged([path for each in done for path in each.again])
             leaving = [path for each in done for path in each.out]
             out += leaving
             passes += 1
+            self._check_effort()
             grown = (cx.nodes - nodes) * max((trips or 0) / passes, 1)
+            unsettled += len(paths) > 2 or bool(leaving and loop.item is None)
             if paths and (passes > most_passes or grown > most_nodes):
+                return None
+            if paths and unsettled > _MOST_UNSETTLED_PASSES:
                 return None
             depends_on_data = len(paths) > 1 or (leaving and trips is None)
             if paths and not anyhow and (depends_on_data or self._rolled > rolled):
@@ -231,7 +284,10 @@ class Loops:
             return node, self._runner.run_pass(path, loop)
         cx.begin_step(path)
         iterator: Any = path.frame.stack[-1]
-        path.frame.stack.append(iteration.peek(cx, iterator, Data(counter)))
+        try:
+            path.frame.stack.append(iteration.peek(cx, iterator, Data(counter)))
+        except (GraphBreak, LeaveToRaise):  # as for an empty array; a step can deal with it
+            raise _CannotRoll("") from None
         path.frame.index = loop.item + 1  # type: ignore[operator]
         iteration.skip(cx, iterator, cx.count(operator.add, Data(counter), iteration.ONE))
         positions = {c: path.field(c, Field.POSITION) for c in iteration.cursors(cx, iterator)}
@@ -313,6 +369,15 @@ def _trip_count(cx: Context, iterator: Any) -> Variable | None:
     except (Fork, GraphBreak):  # each pass will meet the same, as an ordinary step
         cx.path.answers = ()
         return None
+
+
+def _items_left(cx: Context, iterator: Any) -> int:
+    """For a cursor over objects; 0 where that is not known."""
+    try:
+        return sizes.hint(cx.size_of(iteration.remaining(cx, iterator))) or 0
+    except (Fork, GraphBreak):
+        cx.path.answers = ()
+        return 0
 
 
 def _site(path: Path) -> Hashable:

@@ -20,7 +20,7 @@ from framefuse.runtime.references import Exactly
 from framefuse.runtime.sources import Attribute, CellContents, InstanceAttribute
 from framefuse.tracer.code.program import Program
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import generators, items, open_lists, tables
+from framefuse.tracer.models import generators, items, open_lists, open_tables, tables
 from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.state import Frame, Heap, Path
 from framefuse.tracer.variables import (
@@ -32,6 +32,7 @@ from framefuse.tracer.variables import (
     Data,
     Field,
     Object,
+    Opened,
     Prefix,
     Suffix,
     Suspended,
@@ -152,9 +153,7 @@ class Merger:
         first = compounds[0]
         if isinstance(first, Suspended):
             return self._suspended(compounds)
-        if any(
-            (each.form, len(each.parts)) != (first.form, len(first.parts)) for each in compounds
-        ):
+        if not all(_have_one_form(each, first) for each in compounds):
             raise Mismatch(f"a {type(first).__name__.lower()} has different items on each pass")
         columns = zip(*(each.parts for each in compounds), strict=True)
         parts = tuple(map(self._variable, columns))
@@ -191,8 +190,11 @@ class Merger:
     def _fields(self, owners: tuple[Object, ...]) -> dict[Hashable, Variable]:
         heaps = [path.heap.get(o, {}) for path, o in zip(self._paths, owners, strict=True)]
         merged: dict[Hashable, Variable] = {}
+        self._cx.steps += len(heaps[0])
         for key in dict.fromkeys(key for fields in heaps for key in fields):
-            if key is Field.ITEMS and not issubclass(owners[0].cls, set):
+            if key is Field.ITEMS and any(isinstance(f.get(key), Opened) for f in heaps):
+                merged[key] = self._open_table(owners, heaps[0].get(key))
+            elif key is Field.ITEMS and not issubclass(owners[0].cls, set):
                 merge = self._entries if issubclass(owners[0].cls, dict) else self._items
                 merged[key] = merge(owners)
             else:
@@ -229,18 +231,28 @@ class Merger:
         common = [
             [k for k in overlay if all(k in other for other in overlays)] for overlay in overlays
         ]
+        if len({Exactly(tuple(order)) for order in common}) > 1:
+            raise Mismatch("a dict or an object has its entries in another order on each path")
         merged = {}
         for key in keys:
             column = [overlay.get(key, ABSENT) for overlay in overlays]
             if key not in common[0] and not any(completes):
                 original = self._cx.inputs.lookup(tables.source_of(owners[0], key))
                 column = [original if held is ABSENT else held for held in column]
-            if any(map(is_absent, column)) or any(order != common[0] for order in common):
+            if any(map(is_absent, column)):
                 raise Mismatch("a dict or an object has different entries on each path")
             merged[key] = self._variable(column)
             if isinstance(key, Variable):
                 self._variable([key] * len(owners))  # keeps its object in the heap
         return tables.table_of(merged, complete=any(completes))
+
+    def _open_table(self, owners: tuple[Object, ...], first: Variable | None) -> Opened:
+        if not all(self._on_each_path(Context.is_real, owners)):
+            raise Mismatch("a dict or a set has different keys on each path", owners[0])
+        kinds = [Opened((), kind) for kind in self._on_each_path(open_tables.value_type, owners)]
+        kind = open_lists.common_type(self._cx, kinds) if any(k.form for k in kinds) else None
+        self.is_wider |= not isinstance(first, Opened) or first.form != kind
+        return Opened((), kind)
 
     def _items(self, owners: tuple[Object, ...]) -> Variable:
         stored = self._on_each_path(open_lists.contents, owners)
@@ -255,9 +267,9 @@ class Merger:
             raise Mismatch(why)
         if not all(self._on_each_path(Context.is_real, owners)):
             raise Mismatch(why, owners[0])
-        return self._open_list(stored)
+        return self._open_list(stored, self._on_each_path(open_lists.summary, owners))
 
-    def _open_list(self, stored: Sequence[Compound]) -> Suffix:
+    def _open_list(self, stored: Sequence[Compound], summaries: Sequence[Suffix]) -> Suffix:
         """Only the last item stays known: enough for `history[-1]`."""
         read = self._cx.inputs.read
         last = [each.parts[-1] for each in stored if each.parts]
@@ -265,7 +277,7 @@ class Merger:
         is_known = len(last) == len(stored) and all(
             isinstance(p, Const | Data | Choice) for p in last
         )
-        kind = open_lists.common_type(self._cx, stored)
+        kind = open_lists.common_type(self._cx, summaries)
         merged = Suffix((self._variable(last),) if is_known else (), kind)
         self.is_wider |= (merged.form, len(merged.parts)) != (stored[0].form, len(stored[0].parts))
         return merged
@@ -363,6 +375,10 @@ class Merger:
                 return attrs.evolve(kinds[0], shape=shape, strides=contiguous_strides(shape, order))
         columns = zip(*(kind.strides for kind in kinds), strict=True)
         return attrs.evolve(kinds[0], shape=shape, strides=tuple(extent(c, None) for c in columns))
+
+
+def _have_one_form(a: Compound, b: Compound) -> bool:
+    return len(a.parts) == len(b.parts) and (a.form is b.form or Exactly(a.form) == Exactly(b.form))
 
 
 def _same_part(part: Variable) -> object:

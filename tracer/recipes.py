@@ -175,6 +175,7 @@ class Writer:
 
     def _object(self, made: Object, fields: dict[Any, Variable]) -> Reference:
         cls = made.cls
+        check_iterator(fields)
         if Field.OWNER in fields:
             owner = self._reference(fields[Field.OWNER])
             reference = self.call(object.__getattribute__, owner, "__dict__")
@@ -219,7 +220,6 @@ class Writer:
             self.call(base.extend, target, self.call(intrinsics.build_tuple, *items.parts))
 
     def _iterator(self, cls: type, fields: dict[Any, Any]) -> Reference:
-        check_iterator(fields)
         if cls is zip:
             return self.call(_zip, *fields[Field.ARGUMENTS].parts)
         sequence, position = fields[Field.SEQUENCE], fields[Field.POSITION]
@@ -245,7 +245,7 @@ class Writer:
 
 def check_iterator(fields: Mapping[Any, Variable]) -> None:
     if Field.STALE in fields:
-        raise Restart(Field.STALE, "a dict or a set changes while it is iterated over")
+        raise Restart(Field.STALE, "an iterator outlives an error, or a change of its container")
 
 
 def native_base(cls: type) -> Any:

@@ -45,13 +45,17 @@ class Trace:
 
 
 def trace_call(
-    function: FunctionType, args: Sequence[Any], history: History, dynamic: bool | None
+    function: FunctionType,
+    args: Sequence[Any],
+    history: History,
+    dynamic: bool | None,
+    fullgraph: bool = True,
 ) -> Trace:
     """`args` are the function's bound parameters."""
     code = function.__code__
 
     def start(cx: Context) -> list[Frame]:
-        program, callee = program_of(code), cx.inputs.read(Callee())
+        program, callee = program_of(code), cx.inputs.read_function(Callee())
         variables: dict[str, Variable] = {
             name: Unread(Argument(index, name))
             for index, name in enumerate(code.co_varnames[: len(args)])
@@ -59,7 +63,7 @@ def trace_call(
         variables.update(zip(program.free_names, frames.closure(cx, callee, code), strict=True))
         return [Frame(program, callee, variables)]
 
-    return _trace(code.co_qualname, start, function, args, history, dynamic)
+    return _trace(code.co_qualname, start, function, args, history, dynamic, fullgraph)
 
 
 def trace_continuation(
@@ -75,6 +79,8 @@ def trace_continuation(
                 ABSENT if args[index] is MISSING else Unread(Argument(index, name))
                 for index, name in enumerate(names, position)
             )
+            if not layout.is_ours:
+                function = cx.inputs.read_function(function.source)  # type: ignore[attr-defined]
             position += len(names)
             variables: dict[str, Variable] = dict(zip(layout.names, held, strict=False))
             stack: list[Variable] = [*held[len(layout.names) :]]
@@ -89,7 +95,7 @@ def trace_continuation(
 
     user = next(layout for layout in reversed(layouts) if not layout.is_ours)
     name = f"{user.program.code.co_qualname} from line {user.program.steps[user.index].line}"
-    return _trace(name, start, None, args, history, dynamic)
+    return _trace(name, start, None, args, history, dynamic, False)
 
 
 def _trace(
@@ -99,13 +105,14 @@ def _trace(
     args: Sequence[Any],
     history: History,
     dynamic: bool | None,
+    fullgraph: bool,
 ) -> Trace:
     libraries.load()
     opaque: dict[Hashable, str] = {}
     while True:
         inputs = Inputs(function, args, history, dynamic)
         try:
-            cx = Context(inputs, opaque)
+            cx = Context(inputs, opaque, is_patient=fullgraph)
             cx.begin_step(Path([], cx.regions.end_of(cx.regions.body)))
             started = cx.path.frames = start(cx)
             cx.frames_given = sum(not frame.is_ours for frame in started)

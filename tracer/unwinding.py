@@ -7,7 +7,7 @@ from framefuse.tracer import constants, exits
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import classes, objects
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise, Raised, Restart
-from framefuse.tracer.variables import NONE, Const, Field, Object, Variable, is_const
+from framefuse.tracer.variables import NONE, TRUE, Const, Field, Object, Variable, is_const
 
 
 def instance_of(cx: Context, raised: Variable) -> Variable:
@@ -47,5 +47,7 @@ def throw(cx: Context, raised: Raised) -> Node | None:
             if issubclass(error.cls, StopIteration):
                 raise Restart(frame.program, "StopIteration is raised inside it")
             path.set_field(frame.generator, Field.FRAME, NONE)
+            if frame.is_ours:  # the builtin would go on after the exception
+                path.set_field(frame.generator, Field.STALE, TRUE)
         path.frames.pop()
     return exits.error_node(cx, error)

@@ -107,6 +107,10 @@ class Table(Compound):
     the entries written over those of the source."""
 
 
+class Opened(Compound):
+    """A real dict or set of unknown keys, with no parts. The form is the type of its values."""
+
+
 class Members(Compound):
     """A set. The form is the calls that built it, and the parts are the variables in those."""
 
@@ -147,7 +151,7 @@ class Field(enum.Enum):
     POSITION = enum.auto()  # how many items it has given
     LENGTH = enum.auto()  # of that sequence when the iterator was made, unless it is a list
     LAST = enum.auto()  # the index that a reversed iterator started at
-    STALE = enum.auto()  # the dict or set that it goes through has changed its keys
+    STALE = enum.auto()  # of an iterator: from here on, only the real one knows what it gives
     RAISED_AT = enum.auto()  # the location of an exception
 
 

@@ -15,6 +15,8 @@ enum { FRAMES_OF_AN_EXIT = 6, FRAMES_OF_THE_COMPILER = 1000 };
 /* Stepping through graph breaks costs microseconds, and gains nothing if no array work follows.
  * After so many such calls in a row, an entry lets the plain function take the next so many. */
 enum { IDLE_CALLS = 32, RESTING_CALLS = 512 };
+/* A function that calls itself through a break this often is mostly on small parts of its input. */
+enum { MOST_RECURSIONS = 256 };
 static size_t working_hits;
 
 static PyObject *decide_policy, *new_cache, *tidy_traceback, *compile_frame_name;
@@ -232,7 +234,8 @@ static PyObject *call_exit(Cache *cache, Entry *entry, PyObject *exit, PyObject 
     allow_python_frames(tstate, allowance);
     cache->exits_running++;
     PyObject *result = descend_call(exit, &values, 1, NULL);
-    cache->exits_running--;
+    if (--cache->exits_running == 0)
+        cache->calls_under_exits = 0;
     allow_python_frames(tstate, -allowance);
     Py_DECREF(values);
     if (entry->idle)
@@ -276,7 +279,8 @@ static inline PyObject *finish(Cache *cache, Entry *entry, PyObject **owned)
 
 Outcome dispatch(Cache *cache, const Call *call, PyObject **result)
 {
-    if (unlikely(cache->exits_running) && this_thread.depth > DEEPEST_WATCHED)
+    if (unlikely(cache->exits_running) && this_thread.depth > 0 &&
+        (this_thread.depth > DEEPEST_WATCHED || ++cache->calls_under_exits > MOST_RECURSIONS))
         return RUN_PLAIN;
     PyObject *returned = *result = NULL;
     Entry *entry = find_and_run(cache, call, &returned);

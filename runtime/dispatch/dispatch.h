@@ -116,7 +116,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *entries; /* a list, the most recently hit first */
     PyObject *settings;
-    Py_ssize_t exits_running;
+    Py_ssize_t exits_running, calls_under_exits;
     char closed;
     Timing plain, compiled; /* kept only while its code is adopted */
 } Cache;

@@ -15,6 +15,7 @@ from framefuse.tracer.models import (  # noqa: F401
     iteration,
     mappings,
     objects,
+    open_tables,
     operators,
     sequences,
     sets,

@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import contextvars
 import functools
+import sys
 import types
 from typing import Any
 
 import numpy as np
 
-from framefuse.runtime.sources import MISSING, Attribute, InstanceAttribute
+from framefuse.runtime.sources import MISSING, Applied, Attribute, InstanceAttribute
 from framefuse.tracer import constants, recipes
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.code.program import program_of
@@ -106,6 +107,8 @@ def _missing(cx: Context, owner: Variable, name: str) -> Raised:
     text = f"{shown!r} object has no attribute {name!r}"
     if isinstance(owner, Object) and issubclass(owner.cls, type):
         text = f"type object {owner.example.__name__!r} has no attribute {name!r}"
+    elif isinstance(owner, Object) and owner.cls is types.ModuleType:
+        text = f"module {vars(owner.example).get('__name__')!r} has no attribute {name!r}"
     return Raised(
         cx.new(AttributeError, {"args": cx.wrap((text,)), "name": Const(name), "obj": owner})
     )
@@ -340,9 +343,15 @@ def _stored_attribute(cx: Context, descriptor: Any, owner: Variable, name: str) 
     raise GraphBreak(f"the attribute {name!r} of a {cx.class_of(owner).__name__} is not modelled")
 
 
+def _is_handling() -> bool:
+    return sys.exception() is not None
+
+
 def _derived_attribute(cx: Context, owner: Object, name: str) -> Variable | None:
     if name == "__traceback__":
         return Traceback((owner,)) if cx.path.field(owner, Field.RAISED_AT) else NONE
+    if name == "__context__" and cx.constant(cx.inputs.read(Applied(_is_handling))):
+        return None  # it may be the exception that a caller is handling
     if name == "maxlen":
         return Const(sequences.maximum_length(cx, owner))
     if name == "value" and owner.cls is StopIteration:

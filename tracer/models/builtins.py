@@ -186,7 +186,7 @@ def _convert(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) 
 
 @models_each(min, max)
 def _extreme(cx: Context, builtin: Any, /, *args: Variable, **options: Variable) -> Outcome:
-    if not args:
+    if not args or (len(args) > 1 and "default" in options):
         raise LeaveToRaise
     if len(args) == 2 and not options:
         return _extreme_of_two(cx, builtin, *map(cx.resolve, args))

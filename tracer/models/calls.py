@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from framefuse.graph.printer import callable_name
-from framefuse.runtime import directives
+from framefuse.runtime import directives, hook
 from framefuse.runtime.guards import IsObject
 from framefuse.runtime.sources import Attribute
 from framefuse.tracer import constants
@@ -19,7 +19,7 @@ from framefuse.tracer.dialects import NUMPY, PYTHON, dialect_knowing
 from framefuse.tracer.libraries import library_knowing
 from framefuse.tracer.models import classes, numeric
 from framefuse.tracer.models.frames import inline
-from framefuse.tracer.models.registry import MODELS, MODELS_BY_CODE, Model, Outcome
+from framefuse.tracer.models.registry import MODELS, MODELS_BY_NAME, Model, Outcome
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import Const, Data, Method, Object, Unread, Variable, is_absent
 
@@ -43,9 +43,9 @@ def call(
             return MODELS[directives.CustomOp](cx, cx.constant(callee), *args, **kwargs)
         if callee.cls in (types.FunctionType, type) and example in MODELS:
             return _run(MODELS[cx.constant(callee)], cx, args, kwargs)
-        if callee.cls is types.FunctionType and id(example.__code__) in MODELS_BY_CODE:
+        if callee.cls is types.FunctionType and (model := _named_model(example)) is not None:
             cx.inputs.guard(IsObject(Attribute(callee.source, "__code__"), example.__code__))
-            return _run(MODELS_BY_CODE[id(example.__code__)], cx, (callee, *args), kwargs)
+            return _run(model, cx, (callee, *args), kwargs)
         if issubclass(callee.cls, directives.Compiled):
             return call(cx, Unread(Attribute(callee.source, "_target")), args, kwargs)
     if isinstance(callee, Object) and callee.cls is types.FunctionType:
@@ -56,6 +56,11 @@ def call(
     if is_absent(method):
         raise LeaveToRaise
     return call_special(cx, method, callee, *args, **kwargs)
+
+
+def _named_model(function: types.FunctionType) -> Model | None:
+    name = f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+    return MODELS_BY_NAME[name] if name in MODELS_BY_NAME and hook.is_library(function) else None
 
 
 def _call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from framefuse.runtime.sources import (
 )
 from framefuse.tracer.constants import is_frozen_class
 from framefuse.tracer.context import Context
+from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import ABSENT, Const, Field, Object, Table, Variable, is_absent
 
 
@@ -68,6 +69,8 @@ def namespace(cx: Context, instance: Object) -> Object | None:
         return None
     if instance.source is not None:
         if Field.NAMESPACE not in instance.read:
+            if _dispatch.derive("class_attribute", instance.cls, "__dict__") is MISSING:
+                raise GraphBreak(f"a {instance.cls.__name__} hides its attributes")
             example = object.__getattribute__(instance.example, "__dict__")
             found = cx.inputs.namespace(Attribute(instance.source, "__dict__"), example)
             instance.read[Field.NAMESPACE] = found

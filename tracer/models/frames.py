@@ -31,6 +31,7 @@ from framefuse.tracer.variables import (
 )
 
 MAX_INLINING_DEPTH = 64
+_MOST_RECURSIONS = 24  # calls of a function by itself, each after a new branch on data
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 # Library modules that only arrange the user's own code and data. The others are not entered.
 _GLUE = frozenset(
@@ -66,6 +67,10 @@ def inline(
         raise GraphBreak(f"{code.co_qualname} is asynchronous")
     if len(cx.path.frames) >= MAX_INLINING_DEPTH:
         raise Restart(program, f"calls nest more than {MAX_INLINING_DEPTH} deep")
+    if any(frame.program is program for frame in cx.path.frames) and isinstance(function, Object):
+        cx.recursions[program].add(cx.forks)
+        if len(cx.recursions[program]) > _MOST_RECURSIONS:
+            raise Restart(program, "its recursion depends on the data")
     variables = _bind(cx, function, code, args, kwargs)
     variables.update(zip(program.free_names, closure(cx, function, code), strict=True))
     return Frame(program, function, variables, is_ours=_is_ours(cx, function))

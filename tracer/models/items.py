@@ -68,6 +68,7 @@ def is_list_like(cls: type) -> bool:
 def history(cx: Context, target: Object) -> tuple[Any, ...]:
     """The calls that make an empty set into this one."""
     stored = cx.path.field(target, Field.ITEMS)
+    tables.require_known_keys(stored)
     if isinstance(stored, Members):
         return stored.form  # type: ignore[return-value]
     assert target.source is not None

@@ -30,6 +30,7 @@ from framefuse.tracer.recipes import check_iterator, container_base
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     FALSE,
+    NONE,
     Choice,
     Const,
     Data,
@@ -44,6 +45,7 @@ from framefuse.tracer.variables import (
 )
 
 ZERO, ONE = Const(0), Const(1)
+_MOST_COUNTED = 2**62
 _PEEKABLE: tuple[type, ...] = (type(iter([])), type(iter(())))
 ITERATOR_OF_ARRAY = type(iter(type("Sequence", (), {"__getitem__": None})()))
 _COMBINATORIC = (
@@ -96,7 +98,7 @@ def length_of(cx: Context, sequence: Variable) -> Variable:
         return functools.reduce(functools.partial(cx.count, operator.mul), [ONE, *lengths])
     if open_lists.is_open(cx, sequence):
         return open_lists.length(cx, sequence)  # type: ignore[arg-type]
-    return Const(len(_listed(cx, sequence)))
+    return Const(len(sequence.value if isinstance(sequence, Const) else _listed(cx, sequence)))
 
 
 def _listed(cx: Context, sequence: Variable) -> Sequence[Variable]:
@@ -125,6 +127,8 @@ def _item_at(cx: Context, sequence: Variable, index: Variable) -> Variable:
         return Tuple(tuple(point))
     if open_lists.is_open(cx, sequence):
         return open_lists.get(cx, sequence, index)  # type: ignore[arg-type]
+    if isinstance(sequence, Const) and isinstance(sequence.value, str | bytes):
+        return Const(sequence.value[cx.constant(index)])
     return _listed(cx, sequence)[cx.constant(index)]
 
 
@@ -143,7 +147,9 @@ def _cursor(cx: Context, sequence: Variable, make: Any = iter) -> Object:
     if not (isinstance(sequence, Object) and issubclass(cls, list)):
         fields[Field.LENGTH] = length
     container = sequence.parts[0] if isinstance(sequence, View) else sequence
-    if not isinstance(container, Object) or not issubclass(container.cls, dict | set):
+    if not isinstance(container, Object) or not issubclass(
+        container.cls, dict | set | collections.deque
+    ):
         return cx.new(kind, fields)
     if Field.STALE in cx.opaque:
         raise GraphBreak(cx.opaque[Field.STALE], "iterate over a copy")
@@ -178,7 +184,13 @@ def is_countable(cx: Context, iterator: Variable) -> bool:
     if inner := _inner(cx, iterator):
         distinct = len(set(inner)) == len(inner)
         return distinct and all(is_countable(cx, each) for each in inner)
-    return isinstance(cx.path.field(iterator, Field.SEQUENCE), Range | Grid | Data)
+    sequence = cx.path.heap[iterator][Field.SEQUENCE]
+    return isinstance(sequence, Range | Grid | Data) or _is_over_opened_list(cx, iterator)
+
+
+def _is_over_opened_list(cx: Context, cursor: Object) -> bool:
+    fields = cx.path.heap[cursor]
+    return Field.LENGTH in fields and getattr(fields[Field.SEQUENCE], "cls", None) is list
 
 
 def is_over_objects(cx: Context, iterator: Variable) -> bool:
@@ -194,6 +206,23 @@ def is_over_objects(cx: Context, iterator: Variable) -> bool:
     )
 
 
+def open_sequences(cx: Context, iterator: Object) -> bool:
+    """Open each list that a cursor goes through, keeping its length. False if one cannot be."""
+    if Field.STALE in cx.opaque:
+        return False
+    for cursor in cursors(cx, iterator):
+        sequence = cx.field(cursor, Field.SEQUENCE)
+        if cursor.cls is not enumerate and is_over_objects(cx, cursor):
+            if not isinstance(sequence, Object) or sequence.cls is not list:
+                return False
+            length = length_of(cx, sequence)
+            if not open_lists.forget_items(cx, sequence):
+                return False
+            cx.path.set_field(cursor, Field.LENGTH, length)
+            cx.iterators.setdefault(sequence, []).append(cursor)
+    return True
+
+
 def remaining(cx: Context, iterator: Object) -> Variable:
     """How many more items a cursor has."""
     check_iterator(cx.path.heap[iterator])
@@ -201,15 +230,21 @@ def remaining(cx: Context, iterator: Object) -> Variable:
         sequence, position = cx.field(iterator, Field.SEQUENCE), cx.field(iterator, Field.POSITION)
         assert sequence is not None and position is not None
         length = cx.field(iterator, Field.LENGTH)
-        if isinstance(sequence, View | Object) or length is None:
+        is_fixed = not isinstance(sequence, View | Object) or _is_over_opened_list(cx, iterator)
+        if not is_fixed or length is None:
             now = length_of(cx, sequence)
-            if isinstance(now, Data) and cx.field(iterator, Field.LAST) is None:
+            last = cx.field(iterator, Field.LAST)
+            if isinstance(now, Data) and last is None:
                 return cx.count(operator.sub, now, position)
+            if isinstance(now, Data) and last is not None:
+                index = cx.count(operator.sub, last, position)
+                is_inside = cx.decide(compare(cx, operator.lt, index, now), nested=False)
+                return cx.count(operator.add, index, ONE) if is_inside else ZERO
             if length is not None and cx.constant(length) != cx.constant(now):
                 raise GraphBreak("a container changes size while it is iterated over")
-            if (last := cx.field(iterator, Field.LAST)) is not None:
-                index = cx.constant(last) - cx.constant(position)
-                return Const(index + 1 if index < cx.constant(now) else 0)
+            if last is not None:
+                place = cx.constant(last) - cx.constant(position)
+                return Const(place + 1 if place < cx.constant(now) else 0)
             return Const(max(cx.constant(now) - cx.constant(position), 0))
         return cx.count(operator.sub, length, position)
     counts = [remaining(cx, each) for each in inner]
@@ -288,7 +323,10 @@ def _reversed(cx: Context, sequence: Variable) -> Outcome:
         return _cursor(cx, Range((last, cx.count(operator.add, start, back), back)))
     if numeric.is_array(sequence) or cx.class_of(sequence) in (list, tuple, str):
         return _cursor(cx, sequence, reversed)
-    if (listed := items.known_items(cx, sequence)) is not None and cx.class_of(sequence) is not set:
+    if isinstance(sequence, View) and sequence.form != "keys":
+        return inline_ours(cx, lazy.entries_backwards, *sequence.parts, sequence.form == "items")
+    listed = items.known_items(cx, sequence)
+    if listed is not None and cx.class_of(sequence) not in (set, frozenset):
         return inline_ours(cx, lazy.from_rows, Tuple(tuple(listed)[::-1]))
     return call_special(cx, classes.special(cx, sequence, "__reversed__"), sequence)
 
@@ -305,8 +343,7 @@ def _next(cx: Context, iterator: Variable, *default: Variable) -> Outcome:
             item = peek(cx, iterator, ZERO)
             skip(cx, iterator, ONE)
             return item
-        if iterator.cls is _PEEKABLE[0]:  # it stays exhausted if the list grows
-            cx.path.set_field(iterator, Field.SEQUENCE, items.new_list(cx, ()))
+        _stay_exhausted(cx, iterator)
     elif iterator.cls is types.GeneratorType:
         return generators.resume(cx, iterator, default=default[0] if default else None)
     elif iterator.cls in _PEEKABLE and iterator.source is not None:
@@ -328,6 +365,15 @@ def _next(cx: Context, iterator: Variable, *default: Variable) -> Outcome:
     if default:
         return default[0]
     raise cx.error(StopIteration())
+
+
+def _stay_exhausted(cx: Context, iterator: Object) -> None:
+    """A list's iterator that has ended does not go on if the list grows."""
+    inner = _inner(cx, iterator)
+    if iterator.cls is _PEEKABLE[0]:
+        cx.path.set_field(iterator, Field.SEQUENCE, items.new_list(cx, ()))
+    elif inner and not is_countable(cx, iterator):
+        _stay_exhausted(cx, inner[0])
 
 
 def _counts_in_ints(counter: Any) -> bool:
@@ -395,6 +441,11 @@ def _as_cursors(cx: Context, iterables: Sequence[Variable]) -> list[Variable] | 
 def _lazy(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) -> Outcome:
     generator, iterables = lazy.GENERATORS[builtin]
     require_iterable(cx, *args[iterables])
+    for bound in args[1:] if builtin is itertools.islice else ():
+        least = ONE if len(args) == 4 and bound is args[3] else ZERO
+        if cx.excluding(bound, NONE) is not None:
+            if cx.decide(compare(cx, operator.lt, as_index(cx, bound), least)):
+                raise LeaveToRaise
     if (why := cx.opaque.get(program_of(generator.__code__))) is not None:
         raise GraphBreak(f"{builtin.__name__} cannot be inlined, since {why}")
     return inline_ours(cx, lazy.start, generator, cx.wrap(iterables), *args, **kwargs)
@@ -411,6 +462,9 @@ def _makes_its_iterator(cx: Context, iterable: Variable) -> bool:
 @models(enumerate)
 def _enumerate(cx: Context, iterable: Variable, start: Variable = ZERO) -> Outcome:
     first = as_index(cx, start)
+    for relation, bound in ((operator.lt, _MOST_COUNTED), (operator.gt, -_MOST_COUNTED)):
+        if not cx.decide(compare(cx, relation, first, Const(bound)), nested=False):
+            raise LeaveToRaise  # not an error, but its count may outgrow 64 bits
     if _makes_its_iterator(cx, iterable):
         return inline_ours(cx, polyfills.enumerate_iterator, iterable, first)
     inner = [iterable] if is_cursor(cx, cx.resolve(iterable)) else _as_cursors(cx, [iterable])
@@ -434,6 +488,10 @@ def _combine(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) 
     if builtin is itertools.product and not kwargs and args:
         if all(isinstance(cx.resolve(axis), Range) for axis in args):
             return _over_grid(cx, builtin, [*map(cx.resolve, args)])
+    if builtin is itertools.combinations and len(args) == 2 and cx.constant(args[1]) == 2:
+        if isinstance(pool := cx.resolve(args[0]), Range) and not _is_short(cx, pool):
+            if program_of(lazy.pairs_of.__code__) not in cx.opaque:
+                return inline_ours(cx, lazy.pairs_of, pool)
     pooled = len(args) if builtin is itertools.product else 1
     pools = [all_items(cx, iterable) for iterable in args[:pooled]]
     if None in pools:
@@ -447,6 +505,10 @@ def _combine(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) 
     if len(first) > LONGEST_CONTAINER:
         raise GraphBreak(f"{builtin.__name__} gives too many items to unroll", "use nested loops")
     return inline_ours(cx, lazy.from_rows, Tuple(tuple(map(Tuple, first))))
+
+
+def _is_short(cx: Context, pool: Range) -> bool:
+    return cx.is_static(pool) and len(cx.constant(pool)) <= 6
 
 
 def _over_grid(cx: Context, cls: type, axes: Sequence[Variable]) -> Object:

@@ -49,22 +49,24 @@ def to_store(cx: Context, variable: Variable, known: Known) -> Any:
     return key
 
 
+def can_be_compared(cx: Context, variable: Variable, known: Collection[Any]) -> bool:
+    is_real_number = issubclass(cx.class_of(variable), int | float | np.integer | np.floating)
+    are_numbers = {*map(type, known)} <= {bool, int, float}
+    return is_real_number and are_numbers and len(known) <= _MOST_COMPARED
+
+
 def to_find(cx: Context, variable: Variable, known: Known) -> Any:
     """As `to_store`, or for a number from the data, the key that it equals on this path.
 
     If it equals none, the result is the variable itself, which no container has.
     """
     variable = cx.resolve(variable)
-    is_real_number = issubclass(cx.class_of(variable), int | float | np.integer | np.floating)
-    if not isinstance(variable, Data) or not is_real_number or cx.can_specialise(variable.value):
+    is_known = not isinstance(variable, Data) or cx.can_specialise(variable.value)
+    if is_known or not can_be_compared(cx, variable, known()):
         return to_store(cx, variable, known)
-    candidates = [key for key in known() if type(key) is not str]
-    if len(candidates) > _MOST_COMPARED or not {*map(type, candidates)} <= {bool, int, float}:
-        why = "a large dict or set is searched for a value from the data"
-        raise GraphBreak(why, "use an array", needs_constant=True)
     is_integer = issubclass(cx.class_of(variable), np.integer)
     number = numeric.to_python(cx, variable, integral=is_integer)
-    for key in candidates:
+    for key in known():
         if cx.decide(numeric.apply(cx, operator.eq, number, Const(key)), may_guard=False):
             return key
     return variable

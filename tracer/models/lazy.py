@@ -275,6 +275,18 @@ def from_rows(rows: tuple[Any, ...]) -> Items:
         yield row
 
 
+def entries_backwards(mapping: Any, with_keys: bool) -> Items:
+    for key in reversed(mapping.keys()):
+        value = dict.__getitem__(mapping, key)
+        yield (key, value) if with_keys else value
+
+
+def pairs_of(items: range) -> Items:
+    for first in range(len(items)):
+        for second in range(first + 1, len(items)):
+            yield items.start + first * items.step, items.start + second * items.step
+
+
 def elements(array: Any) -> Items:
     for index in np.ndindex(array.shape):
         yield array[index]

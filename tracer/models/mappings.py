@@ -62,7 +62,7 @@ def _build_with_keys(cx: Context, names: Variable, *values: Variable) -> Variabl
 
 @models(intrinsics.merge_keywords)
 def _merge_keywords(cx: Context, keywords: Variable, more: Variable) -> Outcome:
-    if not issubclass(cls := cx.class_of(more), dict) and issubclass(cls, collections.abc.Mapping):
+    if (cls := cx.class_of(more)) is not dict and issubclass(cls, collections.abc.Mapping):
         return inline_ours(cx, polyfills.merge_mapping, keywords, more)
     target, added = _mapping(cx, keywords), tables.entries(cx, _unmodified(cx, more))
     present = tables.entries(cx, target)
@@ -198,6 +198,8 @@ def _copy_ordered(cx: Context, mapping: Variable) -> Outcome:
 def _union(cx: Context, mapping: Variable, other: Variable) -> Variable:
     if not issubclass(cx.class_of(other), dict):
         return Const(NotImplemented)
+    if cx.class_of(other) is not dict:
+        raise GraphBreak(f"a dict is joined with a {cx.class_of(other).__name__}")
     left, right = (tables.entries(cx, _mapping(cx, each)) for each in (mapping, other))
     return tables.new_dict(cx, left | right)
 

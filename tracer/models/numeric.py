@@ -20,6 +20,7 @@ from framefuse.runtime.sources import Applied, Fixed
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY, PYTHON
 from framefuse.tracer.dialects.protocol import Dialect
+from framefuse.tracer.dialects.python import for_library
 from framefuse.tracer.libraries import LIBRARIES, library_among
 from framefuse.tracer.models import items, open_lists
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
@@ -42,6 +43,7 @@ _COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
     operator.ge: lambda a, b: sizes.at_most(b, a),
 }
 _INDIFFERENT_TO_INT_CLASS = (operator.getitem, operator.setitem, *_COMPARISONS)
+_POWERS = (pow, operator.pow, operator.ipow)
 _STACKERS = (np.array, np.asarray, np.stack)
 _ON_SEQUENCES = ("dist", "sumprod")
 _ON_INTEGERS = (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
@@ -114,10 +116,20 @@ def apply(cx: Context, target: Callable[..., Any], *args: Variable, **kwargs: Va
     is_python = all(map(is_python_number, args[:1] if target is getattr else args))
     if is_python and LIBRARIES and (setting := _test_setting(cx, target, args)) is not None:
         return setting
+    if is_python and target in _POWERS and _has_negative_exponent(cx, *args):
+        args = (apply(cx, float, args[0]), args[1])
     result = call(cx, PYTHON if is_python else NUMPY, target, args, kwargs)
     if is_python and isinstance(result, Data) and result.value.type == BOOL:
         _note_condition(cx, target, args, result.value)
     return result
+
+
+def _has_negative_exponent(cx: Context, *args: Variable) -> bool:
+    """A power of ints is then a float."""
+    if len(args) != 2 or not isinstance(args[1], Data):
+        return False
+    are_ints = all(issubclass(cx.class_of(arg), int) for arg in args)
+    return are_ints and cx.decide(apply(cx, operator.lt, args[1], Const(0)))
 
 
 def _test_setting(cx: Context, target: Any, args: Sequence[Any]) -> Variable | None:
@@ -137,7 +149,7 @@ def _note_condition(cx: Context, target: Any, args: Sequence[Variable], result: 
     first = args[0].value  # type: ignore[attr-defined]
     if target is operator.not_ and first in cx.conditions:
         cx.conditions[result] = ~cx.conditions[first]
-    elif all(cx.class_of(arg) is int for arg in args):
+    elif all(cx.class_of(arg) is int and cx.size_of(arg) is not None for arg in args):
         measured = [cx.size_of(arg) for arg in args]
         if target in _COMPARISONS:
             cx.conditions[result] = _COMPARISONS[target](*measured)
@@ -151,7 +163,9 @@ def call_math(cx: Context, target: Any, args: Sequence[Variable], kwargs: Any) -
         return cx.fold(target, *args, **kwargs)
     if target.__name__ in _ON_SEQUENCES:
         return library_call(cx, target, args, kwargs, FLOAT if target is math.dist else INERT)
-    converted = [to_python(cx, arg, integral=target in _ON_INTEGERS) for arg in args]
+    takes_complex = getattr(target, "__module__", None) == "cmath"
+    kinds = {"integral": target in _ON_INTEGERS, "takes_complex": takes_complex}
+    converted = [to_python(cx, arg, **kinds) for arg in args]
     if all(map(cx.is_static, (*converted, *kwargs.values()))):
         return cx.fold(target, *converted, **kwargs)
     if target in (math.floor, math.ceil, math.trunc) and not issubclass(
@@ -161,11 +175,15 @@ def call_math(cx: Context, target: Any, args: Sequence[Variable], kwargs: Any) -
     return call(cx, PYTHON, target, converted, kwargs)
 
 
-def to_python(cx: Context, number: Variable, *, integral: bool = False) -> Variable:
+def to_python(
+    cx: Context, number: Variable, *, integral: bool = False, takes_complex: bool = False
+) -> Variable:
     number = cx.resolve(number)
     if is_python_number(number) or not is_numeric(number):
         return number
     if issubclass(cx.class_of(number), np.complexfloating):
+        if takes_complex:
+            return apply(cx, complex, number)
         raise GraphBreak("a complex NumPy scalar is passed where a Python number is expected")
     return apply(cx, operator.index if integral else float, number)
 
@@ -190,6 +208,7 @@ def call(
     if LIBRARIES and (library := library_among(leaves(operands))) is not None:
         return library.call(cx, target, args, kwargs)
     if dialect is NUMPY:
+        operands = for_library(cx.builder, target, operands)
         cx.builder.float_errors_raise = floats_are_strict(cx)
     try:
         try:
@@ -211,7 +230,7 @@ def call(
 
 def _stack_open_list(cx: Context, target: Any, listed: Any) -> Variable | None:
     """An empty list gives another dtype and rank, so that case goes its own way."""
-    if not open_lists.is_open(cx, listed) or open_lists.item_type(cx, listed) == INERT:
+    if not open_lists.is_open(cx, listed) or open_lists.summary(cx, listed).form == INERT:
         return None
     is_filled = apply(cx, operator.gt, open_lists.length(cx, listed), Const(0))
     if not cx.decide(is_filled, nested=False):

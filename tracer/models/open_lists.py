@@ -34,7 +34,8 @@ from framefuse.graph.types import (
 from framefuse.runtime.guards import Predicate
 from framefuse.runtime.sources import Fixed
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import items
+from framefuse.tracer.models import array_items, items
+from framefuse.tracer.models.array_items import Nested, Ragged, Row
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import (
     NONE,
@@ -54,11 +55,12 @@ from framefuse.tracer.variables import (
 
 LONG = 64  # a list of numbers from outside with more items is not guarded item by item
 _LONGEST_TABLE = 256
+_DEEPEST_NEST = 2
 OPENING = (list, deque)
 _INDEXED = ("__setitem__", "__delitem__", "insert", "pop", "rotate")
 _TAKING = ("pop", "popleft", "heappop", "heapreplace", "heappushpop")
 
-ItemType: TypeAlias = Type | Record
+ItemType: TypeAlias = Type | Record | Ragged | Row | Nested
 
 
 def _classes(cx: Context, number: Variable) -> frozenset[type]:
@@ -72,15 +74,25 @@ def _classes(cx: Context, number: Variable) -> frozenset[type]:
     return frozenset([kind.cls] if isinstance(kind, ScalarType) else [])
 
 
-def _type_of(cx: Context, item: Variable) -> ItemType | Prefix:
+def _type_of(cx: Context, item: Variable, depth: int = 0) -> ItemType | Prefix:
     item = cx.inputs.read(item.source) if isinstance(item, Unread) else item
     is_tuple = isinstance(item, Tuple) and item.form is None
     fields = tuple(_classes(cx, part) for part in (item.parts if is_tuple else [item]))  # type: ignore[attr-defined]
     if fields and all(fields):
         return Record(fields, is_tuple)
     kind = item.value.type if isinstance(item, Data) else None
+    if type(kind) is ArrayType:
+        return array_items.of_array(kind)
     if isinstance(kind, ArrayType) and None not in map(sizes.hint, kind.shape + kind.strides):
-        return kind  # sizes that the data decides may differ from item to item
+        return kind  # a tensor
+    if is_tuple and fields:
+        row = tuple(common_type(cx, [Tuple((part,))]) for part in item.parts)  # type: ignore[attr-defined]
+        if {*map(type, row)} <= {ArrayType, Ragged, ScalarType}:
+            return Row(row)  # type: ignore[arg-type]
+    if isinstance(item, Object) and item.cls is list and item.source is None and depth:
+        inner = common_type(cx, [contents(cx, item)], depth - 1)
+        if holds_numbers(inner) or isinstance(inner, Nested):
+            return Nested(inner)
     return INERT if items.is_inert(item) else Prefix.UNKNOWN
 
 
@@ -91,16 +103,17 @@ def _as_record(kind: Any) -> Any:
 def _union(a: Any, b: Any) -> ItemType | Prefix:
     if a == b:
         return a
-    if any(kind is Prefix.UNKNOWN or isinstance(kind, TensorType) for kind in (a, b)):
+    if any(kind is Prefix.UNKNOWN or isinstance(kind, TensorType | Nested) for kind in (a, b)):
         return Prefix.UNKNOWN
-    return (a.union(b) if isinstance(a, Record) and isinstance(b, Record) else None) or INERT
+    are_records = isinstance(a, Record) and isinstance(b, Record)
+    return (a.union(b) if are_records else array_items.union(a, b)) or INERT
 
 
-def common_type(cx: Context, contents: Iterable[Compound]) -> ItemType | Prefix:
-    """What can be said of every item of these lists."""
+def common_type(cx: Context, contents: Iterable[Compound], depth: int = 0) -> ItemType | Prefix:
+    """What can be said of every item of these lists, looking into lists to some depth."""
     kinds: set[ItemType | Prefix] = set()
     for stored in contents:
-        kinds.update(_type_of(cx, part) for part in stored.parts)
+        kinds.update(_type_of(cx, part, depth) for part in stored.parts)
         if stored.form is not None:
             kinds.add(Prefix.UNKNOWN if stored.form is Prefix.SOURCE else _as_record(stored.form))
     kind = functools.reduce(_union, kinds) if kinds else INERT
@@ -129,6 +142,13 @@ def contents(cx: Context, target: Object) -> Tuple | Suffix:
     return stored
 
 
+def summary(cx: Context, target: Object) -> Suffix:
+    """Contents that tell only the type of the items."""
+    stored = contents(cx, target)
+    is_empty = stored.form is None and not stored.parts
+    return Suffix((), None if is_empty else common_type(cx, [stored], _DEEPEST_NEST))
+
+
 def is_open(cx: Context, variable: Variable) -> bool:
     if not isinstance(variable, Object) or variable.cls not in OPENING:
         return False
@@ -140,7 +160,7 @@ def item_type(cx: Context, target: Object, *added: Variable) -> ItemType:
     if stored.form is Prefix.SOURCE:
         stored = Tuple(items.sequence_items(cx, target))
     kind = common_type(cx, [stored, Tuple(added)])
-    if isinstance(kind, Prefix):
+    if isinstance(kind, Prefix | Nested):
         why = "a list of objects is read at a place that is known only at run time"
         raise GraphBreak(why, "use an array", needs_constant=True)
     return kind
@@ -160,7 +180,21 @@ def new(cx: Context, handle: Variable, kind: ItemType) -> Object:
 def copied(cx: Context, target: Any) -> Object | None:
     """`list(target)`, for an open list of numbers."""
     kind: Any = common_type(cx, [contents(cx, target)]) if is_open(cx, target) else None
-    return new(cx, _call(cx, list, target, [], ObjectType()), kind) if holds_numbers(kind) else None
+    return (
+        new(cx, call_method(cx, list, target, [], ObjectType()), kind)
+        if holds_numbers(kind)
+        else None
+    )
+
+
+def forget_items(cx: Context, target: Object) -> bool:
+    """Make a list open, if its items have a type, so that a loop over it can be rolled."""
+    kind = common_type(cx, [Tuple(items.sequence_items(cx, target))])
+    if kind == INERT or isinstance(kind, Prefix | TensorType):
+        return False
+    cx.make_real([target])
+    cx.path.set_field(target, Field.ITEMS, Suffix((), kind))
+    return True
 
 
 def from_vector(cx: Context, array: Any) -> Object | None:
@@ -191,7 +225,7 @@ def _operand(cx: Context, item: Variable) -> Any:
     return item.value if isinstance(item, Const | Data) else None
 
 
-def _call(
+def call_method(
     cx: Context, method: Any, target: Object, args: Sequence[Variable], kind: Any, **flags: Any
 ) -> Variable:
     given = [_operand(cx, arg) for arg in args]
@@ -201,7 +235,9 @@ def _call(
         return _take(cx, method, operands, kind)
     shared = () if isinstance(kind, ScalarType) else (handle,)
     call = cx.builder.library_call
-    return cx.wrap(call(method, operands, {}, kind, aliases=shared, effect=True, **flags))
+    return cx.wrap(
+        call(method, operands, {}, array_items.one_of(kind), aliases=shared, effect=True, **flags)
+    )
 
 
 def _take(cx: Context, method: Any, operands: Sequence[Any], kind: Record) -> Variable:
@@ -224,16 +260,16 @@ def _take(cx: Context, method: Any, operands: Sequence[Any], kind: Record) -> Va
 def get(cx: Context, target: Object, key: Variable) -> Variable:
     kind = item_type(cx, target)
     if issubclass(cx.class_of(key), int | np.integer):
-        return _call(cx, operator.getitem, target, [key], kind)
+        return call_method(cx, operator.getitem, target, [key], kind)
     if isinstance(cx.resolve(key), Slice) and holds_numbers(kind):
-        return new(cx, _call(cx, operator.getitem, target, [key], ObjectType()), kind)
-    return _call(cx, operator.getitem, target, [key], INERT)
+        return new(cx, call_method(cx, operator.getitem, target, [key], ObjectType()), kind)
+    return call_method(cx, operator.getitem, target, [key], INERT)
 
 
 def append(cx: Context, target: Object, item: Variable) -> None:
     """To a list that is real, leaving the items before it unread."""
     stored = items.stored_items(cx, target)
-    _call(cx, list.append, target, [item], None, can_fail=False)
+    call_method(cx, list.append, target, [item], None, can_fail=False)
     _changed(cx, target, stored.with_parts((*stored.parts, item)))
 
 
@@ -242,17 +278,24 @@ def change(cx: Context, method: Any, target: Object, args: Sequence[Variable]) -
     is_indexed = method.__name__ in _INDEXED and bool(args)
     if is_indexed and not issubclass(cx.class_of(args[0]), int | np.integer):
         raise GraphBreak("a slice of a list of unknown length is changed", needs_constant=True)
-    if target.cls is deque and any(f.get(Field.SEQUENCE) is target for f in cx.path.heap.values()):
-        raise GraphBreak("a deque is changed while it is iterated over")
     kind, takes = item_type(cx, target, *args[is_indexed:]), method.__name__ in _TAKING
-    result = _call(cx, method, target, args, kind if takes else None)
+    result = call_method(cx, method, target, args, kind if takes else None)
     _changed(cx, target, Suffix((), kind))
     return result if takes else NONE
+
+
+def extend(cx: Context, method: Any, target: Object, more: Object) -> Variable:
+    """By an open list, which may be the target itself."""
+    kind = common_type(cx, [contents(cx, target), contents(cx, more)])
+    cx.effect(method, target, more)
+    _changed(cx, target, Suffix((), kind))
+    return NONE
 
 
 def _changed(cx: Context, target: Object, stored: Compound) -> None:
     if target.source is not None:
         cx.inputs.note_write(target)
+    cx.resize(target)
     cx.path.set_field(target, Field.ITEMS, stored)
 
 
@@ -289,12 +332,15 @@ def _as_array(kind: Record) -> ArrayType | None:
 
 def stacked(cx: Context, function: Any, target: Object) -> Variable | None:
     """`np.array` or `np.stack` of a list that is not empty, if its items have one type."""
-    kind: Any = common_type(cx, [contents(cx, target)])
+    kind: Any = summary(cx, target).form
+    lengths = [Symbol(lower=1)]
+    while isinstance(kind, Nested):
+        kind, lengths = kind.kind, [*lengths, Symbol(lower=0)]
     if holds_numbers(kind):
         kind = _as_array(_as_record(kind))
     if not isinstance(kind, ArrayType) or kind.strides != contiguous_strides(kind.shape):
         return None
-    shape = (Symbol(lower=1), *kind.shape)
+    shape = (*lengths, *kind.shape)
     result = attrs.evolve(kind, shape=shape, strides=contiguous_strides(shape), writeable=True)
     if kind.library != "numpy":
         return None

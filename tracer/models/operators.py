@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import numpy as np
+
 from framefuse.graph.types import BOOL, STRING
 from framefuse.tracer.constants import is_annotation
 from framefuse.tracer.context import Context
@@ -80,19 +82,31 @@ def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
         if numeric.is_python_number(arrayed) and not numeric.is_numeric(other):
             if numeric.is_python_number(other):
                 return numeric.apply(cx, function, a, b)
-        elif function is operator.iadd and isinstance(a, Object) and a.cls is list:
-            pass  # the list extends itself
         elif (
             not isinstance(other, Object)
             or other.cls is list
             or numeric.is_number_in_an_enum(other)
         ):
             if _is_builtin_sequence(cx, other) and not numeric.is_array(arrayed):
-                return numeric.library_call(cx, function, (a, b), {}, mutates=True)
+                return _with_sequence(cx, function, a, b)
             return numeric.apply(cx, function, a, b)
     elif cx.is_static(a) and cx.is_static(b):
         return cx.fold(function, a, b)
     return _by_special_methods(cx, function, a, b)
+
+
+def _with_sequence(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
+    """A builtin sequence, and a NumPy scalar or an object of a library's."""
+    if function is operator.iadd and isinstance(a, Object) and numeric.is_opaque(b):
+        raise GraphBreak("a list is extended by a library call's result", "use its extend method")
+    if function in (operator.mul, operator.imul):
+        sequence, count = (a, b) if numeric.is_numeric(b) else (b, a)
+        if isinstance(sequence, Object):
+            if not issubclass(cx.class_of(count), np.integer):
+                raise GraphBreak("a list is multiplied by something other than an integer")
+            count = numeric.to_python(cx, count, integral=True)
+            return binary(cx, function if sequence is a else operator.mul, sequence, count)
+    return numeric.library_call(cx, function, (a, b), {}, mutates=True)
 
 
 def _by_special_methods(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
@@ -101,11 +115,15 @@ def _by_special_methods(cx: Context, function: Any, a: Variable, b: Variable) ->
     is_comparison = forward[2:-2] in _MIRRORED
     attempts = [(forward, a, b)]
     if left is not right or is_comparison:
-        overrides = getattr(right, reflected, None) is not getattr(left, reflected, None)
-        goes_first = left is not right and left in right.__mro__ and (overrides or is_comparison)
+        goes_first = left is not right and left in right.__mro__
+        if goes_first and not is_comparison:
+            methods = (classes.special(cx, operand, reflected) for operand in (a, b))
+            goes_first = not cx.decide(identical(cx, *methods))
         attempts.insert(0 if goes_first else 1, (reflected, b, a))
     if in_place:
         attempts.insert(0, (in_place, a, b))
+    if left in (list, tuple) and right is not left and not is_comparison:
+        attempts.sort(key=lambda attempt: attempt[1] is a)  # Python concatenates and repeats last
     candidates = []
     for name, owner, other in attempts:
         method = classes.special(cx, owner, name)
@@ -206,6 +224,9 @@ def length(cx: Context, owner: Variable) -> Outcome:
         return cx.fold(len, owner)
     if (found := outside.length(cx, owner)) is not None:
         return found
+    method = classes.special(cx, owner, "__len__")
+    if isinstance(method, Object):
+        return inline_ours(cx, polyfills.length_by_method, method, owner)
     return _by_special_method(cx, "__len__", owner.parts[0] if isinstance(owner, View) else owner)
 
 

@@ -64,6 +64,13 @@ def truth_by_method(method: Any, operand: Any) -> bool:
     return result
 
 
+def length_by_method(method: Any, container: Any) -> int:
+    length = operator.index(method(container))
+    if length < 0:
+        raise ValueError("__len__() should return >= 0")
+    return length
+
+
 def is_not_empty(container: Any) -> bool:
     return len(container) != 0
 
@@ -154,7 +161,7 @@ def convert_by_method(cls: type, method: Any, /, *args: Any) -> Any:
     result = method(*args)
     if not isinstance(result, cls):
         raise TypeError(f"{method.__name__} returned non-{cls.__name__}")
-    return result
+    return cls(result) if cls is int or cls is float else result
 
 
 # Containers
@@ -184,8 +191,15 @@ def unpack_iterable(iterable: Any, before: int, after: int | None) -> tuple[Any,
     return unpack(items, before, after)
 
 
+def is_read_directly(mapping: Any) -> bool:
+    return isinstance(mapping, dict) and type(mapping).__iter__ is dict.__iter__
+
+
 def update(setter: Any, mapping: Any, other: Any = (), /, **named: Any) -> None:
-    if hasattr(other, "keys"):
+    if is_read_directly(other):
+        for key, value in list(dict.items(other)):
+            setter(mapping, key, value)
+    elif hasattr(other, "keys"):
         for key in list(other.keys()):
             setter(mapping, key, other[key])
     else:
@@ -220,6 +234,8 @@ def make_default(mapping: Any, key: Any) -> Any:
 
 def total(iterable: Iterable[Any], /, start: Any = 0) -> Any:
     """From Python 3.12, a run of Python floats is added with Neumaier's correction."""
+    if isinstance(start, str | bytes):
+        return sum((), start)  # type: ignore[call-overload]  # raises
     correction: Any = 0.0 if COMPENSATES and type(start) in (int, float) else None
     for item in iterable:
         if correction is not None and type(start) is float and type(item) is float:

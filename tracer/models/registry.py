@@ -13,7 +13,7 @@ Model = Callable[..., Outcome]
 AnyModel = TypeVar("AnyModel", bound=Model)
 
 MODELS: dict[Any, Model] = {}
-MODELS_BY_CODE: dict[int, Model] = {}  # by the id of a code object that is never freed
+MODELS_BY_NAME: dict[str, Model] = {}
 
 
 def models(*targets: Any) -> Callable[[AnyModel], AnyModel]:
@@ -24,11 +24,14 @@ def models(*targets: Any) -> Callable[[AnyModel], AnyModel]:
     return register
 
 
-def models_code(example: Any) -> Callable[[AnyModel], AnyModel]:
-    """For all closures with this one's code. The model takes the closure after the context."""
+def models_named(*names: str) -> Callable[[AnyModel], AnyModel]:
+    """For the functions defined under these names, in modules that need not be imported.
+
+    The model takes the function, which may be a closure, after the context.
+    """
 
     def register(model: AnyModel) -> AnyModel:
-        MODELS_BY_CODE[id(example.__code__)] = model
+        MODELS_BY_NAME.update(dict.fromkeys(names, model))
         return model
 
     return register

@@ -150,7 +150,7 @@ def _get_item(cx: Context, sequence: Variable, key: Variable) -> Outcome:
             return stored.parts[key.value]
     if open_lists.is_open(cx, sequence):
         return open_lists.get(cx, sequence, key)  # type: ignore[arg-type]
-    if _comes_from_data(cx, key):
+    if comes_from_data(cx, key):
         return _get_by_data(cx, sequence, key)
     index, found = _subscript(cx, key), items.sequence_items(cx, sequence)
     base: Any = container_base(cx.class_of(sequence)) or tuple
@@ -163,7 +163,7 @@ def _get_item(cx: Context, sequence: Variable, key: Variable) -> Outcome:
     return Tuple(picked) if base is tuple else items.new_list(cx, picked)
 
 
-def _comes_from_data(cx: Context, key: Variable) -> bool:
+def comes_from_data(cx: Context, key: Variable) -> bool:
     """Whether an index would stay unknown even if the short loops around it were unrolled."""
     if not isinstance(key, Data) or cx.can_specialise(key.value):
         return False
@@ -202,13 +202,18 @@ def _change(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
     target, base = cx.resolve(target), method.__objclass__
     if not isinstance(target, Object) or not issubclass(target.cls, base):
         raise LeaveToRaise
+    if base is deque:
+        cx.resize(target)
     stored = items.stored_items(cx, target)
+    if method.__name__ == "extend" and len(args) == 1 and target.cls in open_lists.OPENING:
+        if open_lists.is_open(cx, more := cx.resolve(args[0])):
+            return open_lists.extend(cx, method, target, more)  # type: ignore[arg-type]
     if isinstance(stored, Suffix) and method is list.append and len(args) == 1:
         open_lists.append(cx, target, *args)
         return NONE
     kinds = _CHANGING[method.__name__]
     if target.cls in open_lists.OPENING and "s" not in kinds and method is not list.append:
-        is_by_data = kinds[:1] == "k" and any(_comes_from_data(cx, cx.resolve(a)) for a in args[:1])
+        is_by_data = kinds[:1] == "k" and any(comes_from_data(cx, cx.resolve(a)) for a in args[:1])
         if is_by_data or open_lists.is_open(cx, target):
             return open_lists.change(cx, method, target, args)
     if kinds == "kv" and args and isinstance(cx.resolve(args[0]), Slice):
@@ -299,7 +304,14 @@ def _compare(cx: Context, method: Any, a: Variable, b: Variable) -> Outcome:
 def _same_item(cx: Context, a: Variable, b: Variable) -> Outcome:
     """Identity matters only for what may differ from itself or has its own `__eq__`."""
     a, b = cx.resolve(a), cx.resolve(b)
-    if any(isinstance(item, Object) or numeric.is_array(item) for item in (a, b)) or a is b:
+    are_given_floats = all(
+        isinstance(item, Data)
+        and item.value in cx.inputs.inputs
+        and issubclass(cx.class_of(item), float)
+        for item in (a, b)
+    )
+    has_object = any(isinstance(item, Object) or numeric.is_array(item) for item in (a, b))
+    if has_object or are_given_floats or a is b:
         if cx.decide(identical(cx, a, b)):
             return TRUE
     return inline_ours(cx, polyfills.are_equal, a, b)

@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import collections
 import copyreg
-import dataclasses
 import functools
-import logging
 import operator
 import types
 from collections.abc import Iterable
@@ -24,12 +22,12 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.models import cells, classes, frames, polyfills, tables
 from framefuse.tracer.models.calls import call
 from framefuse.tracer.models.frames import inline_in_place_of
-from framefuse.tracer.models.registry import Outcome, models, models_code, models_each
+from framefuse.tracer.models.registry import Outcome, models, models_named
 from framefuse.tracer.recipes import native_base
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import NONE, Const, Method, Object, Tuple, Variable, is_const
 
-_LEVELS = {logging.Logger.debug: logging.DEBUG, logging.Logger.info: logging.INFO}
+_LEVELS = {"debug": 10, "info": 20}
 _COPY_HOOKS = ("__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__slots__")
 
 
@@ -45,7 +43,7 @@ def cached_value(descriptor: Any, instance: Any, owner: Any = None) -> Any:
     return value
 
 
-@models_code(functools.singledispatch(len).dispatch)
+@models_named("functools.singledispatch.<locals>.dispatch")
 def _implementation(cx: Context, dispatch: Object, cls: Variable) -> Variable:
     assert dispatch.source is not None
     return cx.inputs.lookup(Applied(operator.call, dispatch.source, Fixed(cx.constant(cls))))
@@ -65,7 +63,10 @@ def bind(function: Any, instance: Any, owner: Any = None) -> Any:
 # dataclasses, copy and collections
 
 
-@models_code(dataclasses.make_dataclass("Sample", ()).__repr__)
+@models_named(
+    "dataclasses._recursive_repr.<locals>.wrapper",
+    "reprlib.recursive_repr.<locals>.decorating_function.<locals>.wrapper",
+)
 def _repr_once(cx: Context, wrapper: Object, instance: Variable) -> Outcome:
     """The wrapper only stops at cycles, and those are a break by their depth."""
     code = wrapper.example.__code__
@@ -102,17 +103,15 @@ def count_in(iterable: Iterable[Any], wanted: Any) -> int:
 # logging
 
 
-@models_each(*_LEVELS)
-def _log(cx: Context, method: Any, logger: Variable, /, *args: Any, **kwargs: Any) -> Variable:
+@models_named(*(f"logging.Logger.{name}" for name in _LEVELS))
+def _log(cx: Context, method: Object, logger: Variable, /, *args: Any, **kwargs: Any) -> Variable:
     """A message below the logger's level costs only a guard."""
-    logger = cx.resolve(logger)
-    if isinstance(logger, Object) and logger.cls in (logging.Logger, logging.RootLogger):
-        if logger.source is not None:
-            level = Fixed(_LEVELS[method])
-            label = f"{logger.source}.isEnabledFor({_LEVELS[method]})"
-            is_on = Applied(logging.Logger.isEnabledFor, logger.source, level, label=label)
-            if not cx.constant(cx.inputs.read(is_on)):
-                return NONE
+    logger, level = cx.resolve(logger), _LEVELS[method.example.__code__.co_name]
+    if isinstance(logger, Object) and logger.source and logger.cls.__module__ == "logging":
+        label = f"{logger.source}.isEnabledFor({level})"
+        is_on = Applied(logger.cls.isEnabledFor, logger.source, Fixed(level), label=label)  # type: ignore[attr-defined]
+        if not cx.constant(cx.inputs.read(is_on)):
+            return NONE
     raise GraphBreak("a message is logged", "log it outside the compiled code")
 
 

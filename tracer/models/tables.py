@@ -20,7 +20,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.inputs import LONGEST_CONTAINER
 from framefuse.tracer.recipes import container_base
 from framefuse.tracer.signals import GraphBreak
-from framefuse.tracer.variables import ABSENT, Field, Object, Table, Unread, Variable
+from framefuse.tracer.variables import ABSENT, Field, Object, Opened, Table, Unread, Variable
 
 UNTOUCHED = Table((), ((), False))
 
@@ -36,8 +36,15 @@ def new_dict(cx: Context, entries: Mapping[Any, Variable]) -> Object:
 def written(cx: Context, mapping: Object) -> tuple[dict[Any, Variable], bool]:
     """The entries in the heap, and whether they are all that the dict has."""
     table: Any = cx.path.field(mapping, Field.ITEMS) or UNTOUCHED
+    require_known_keys(table)
     keys, complete = table.form
     return dict(zip(keys, table.parts, strict=True)), complete
+
+
+def require_known_keys(stored: Variable | None) -> None:
+    if isinstance(stored, Opened):
+        why = "the keys of a dict or a set are needed, and some come from the data"
+        raise GraphBreak(why, "use an array", needs_constant=True)
 
 
 def source_of(mapping: Object, key: Any) -> Source:
@@ -54,10 +61,9 @@ def source_of(mapping: Object, key: Any) -> Source:
 
 def entry(cx: Context, mapping: Object, key: Any, source: Source | None = None) -> Variable:
     """The value under a key, or ABSENT. `source` is a way to it that does not need the dict."""
-    table: Any = cx.path.field(mapping, Field.ITEMS) or UNTOUCHED
-    keys, complete = table.form
-    if key in keys:
-        return table.parts[keys.index(key)]
+    overlay, complete = written(cx, mapping)
+    if key in overlay:
+        return overlay[key]
     if complete or (isinstance(key, Variable) and not isinstance(key, Unread)):
         return ABSENT
     return cx.inputs.lookup(source or source_of(mapping, key))

@@ -62,6 +62,7 @@ Outside these limits each is a library call.
 ``isin``                        Up to 16 candidates.
 ``repeat``                      One count for all elements.
 ``einsum``                      Without ``optimize``.
+``subtract.reduce``             Along the last axis.
 ``unravel_index``               One position.
 ``linalg.inv``, ``solve``       One float64 matrix up to 4 x 4, not nearly singular. They agree
                                 with LAPACK to rounding.
@@ -97,6 +98,7 @@ EXAMPLES = {
     "cross": (array(3), array(3)),
     "linalg.cross": (array(3), array(3)),
     "einsum": ("ij,ij->i", MATRIX, MATRIX),
+    "ldexp": (VECTOR, INTEGERS),
     "imag": (array(6, dtype=complex),),
     "linalg.inv": (array(3, 3),),
     "linalg.solve": (array(3, 3), array(3)),

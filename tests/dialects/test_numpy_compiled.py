@@ -111,3 +111,16 @@ def test_a_view_that_overlaps_itself_is_written_by_numpy():
         repeated += 1
 
     check(bump, TABLE[0], exact=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_exponents_are_changed_exactly(dtype):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    x = rng.integers(0, 256, 20_000 * info.bits // 8, np.uint8).view(dtype)
+    x[np.isnan(x)] = np.nan
+    x[:7] = 0, -0.0, np.inf, -np.inf, info.max, info.smallest_subnormal, -info.tiny
+    shifts = rng.integers(-3 * info.maxexp, 3 * info.maxexp, len(x))
+    check(lambda x, n: np.ldexp(x, n), x, shifts, exact=True, library_calls=0)
+    if dtype != np.float16:
+        check(lambda x: np.spacing(x), x, exact=True, library_calls=0)

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from compare import Comparison
 from expansions import check_row
 
+import framefuse
 from framefuse.tracer.dialects.numpy import catalogue
 
 SHAPES = {
@@ -44,6 +46,7 @@ FIXED = {
     "holes": lambda: np.array([[1, np.nan, 3], [np.nan, -0.5, 2], [7, 8, np.inf]]),
     "odd": lambda: np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.5, -2.5, -3]),
     "frozen": lambda: np.broadcast_to(np.arange(6.0), (4, 6)),
+    "wave": lambda: np.exp(1j * np.arange(6)),
     "spd": lambda: np.eye(12) * 3 + 0.1,
     "tall": lambda: np.random.default_rng(0).random((20, 12)),
     "long": lambda: np.random.default_rng(1).random(20),
@@ -109,6 +112,22 @@ def test_lowered(row):
 @pytest.mark.parametrize("row", rows("library.txt"))
 def test_left_to_the_library(row):
     check_variants(row, lowered=False)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("row", rows("sharing.txt"))
+def test_fused_code_sees_what_the_library_writes(row):
+    make_samples = samples("f8", "C")
+    names = list(make_samples(re.findall(r"\b[a-z]+\b", row)))
+    *statements, result = row.split("; ")
+    namespace = {"np": np}
+    exec(f"def f({', '.join(names)}): {'; '.join(statements)}; return {result}", namespace)
+    arrays = [name for name in names if name not in ("rng", "legacy")]
+    compiled = framefuse.compile(namespace["f"], backend="c", fullgraph=True)
+    theirs, ours = make_samples(names), make_samples(names)
+    Comparison().check(namespace["f"](**theirs), compiled(**ours))
+    Comparison().check([theirs[name] for name in arrays], [ours[name] for name in arrays])
+    assert framefuse.stats().kernels > 0
 
 
 UFUNCS = {u.__name__: u for u in vars(np).values() if isinstance(u, np.ufunc) and not u.signature}

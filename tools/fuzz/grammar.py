@@ -15,7 +15,7 @@ def _forms(**themes: str) -> dict[str, list[str]]:
 
 _UNARY = (
     "<negative|positive|abs|fabs|sign|square|reciprocal|sqrt|conj|floor|ceil|trunc|rint|isnan|isinf"
-    "|isfinite|signbit|logical_not|invert|real|imag|round|nan_to_num|bitwise_count>"
+    "|isfinite|signbit|logical_not|invert|real|imag|round|nan_to_num|bitwise_count|spacing>"
 )
 _BINARY = (
     "<add|subtract|multiply|divide|floor_divide|remainder|fmod|minimum|maximum|fmin|fmax|copysign"
@@ -50,6 +50,7 @@ ARRAYS = _forms(
         np.isclose({{array}}, {{operand}})
         np.divmod({{array}}, {{operand}})[<0|1>]
         np.<modf|frexp>({{array}})[<0|1>]
+        np.ldexp({{array}}, {{integer}})
         np.isin({{array}}, <[0, 1]|[1.0, 2.5]|{{short}}[:3]>)
         np.select([{{array}} > 1, {{mask}}], [{{alike}}, {{operand}}], <0|1>)
     """,

@@ -11,6 +11,7 @@ import numpy as np
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import NoRule, WouldRaise
 from framefuse.graph.ops import Op
+from framefuse.graph.sizes import AXES
 from framefuse.tracer.dialects.numpy import indexing, layout, ufuncs, views
 from framefuse.tracer.dialects.numpy.broadcasting import (
     as_element,
@@ -215,6 +216,24 @@ def accumulate(
     return deliver(
         xp.new(ops.SCAN, x.to(dtype), dtype=dtype, shape=x.shape, order=order, **options), out
     )
+
+
+@expands("subtract.accumulate")
+def running_difference(xp: Namespace, array: Any, axis: Any = 0) -> Term:
+    x = xp.ndarray(array)
+    if x.dtype.char not in "lLfd":
+        raise NoRule("an unusual dtype")
+    is_first = xp.equal(xp.iota(x.shape, AXES[xp.axis(axis, x.ndim)]), 0)
+    signed = ufuncs.arranged(choose(xp, is_first, x, -x), layout.iteration_order([x], x.ndim))
+    return accumulate(np.add, xp, signed, axis)
+
+
+@expands("subtract.reduce")
+def difference(xp: Namespace, array: Any, axis: Any = 0) -> Term:
+    if xp.axis(axis, xp.ndim(array)) != xp.ndim(array) - 1:
+        raise NoRule("NumPy's loop is faster than storing every partial result")
+    last = running_difference(xp, array, axis).along(xp.ndim(array) - 1, -1)
+    return last.copy(layout.order_like(last)) if last.is_array else last
 
 
 def _cumulative(

@@ -10,7 +10,7 @@ import numpy as np
 
 from framefuse.graph import ops
 from framefuse.graph.builder import NoRule, WouldRaise
-from framefuse.tracer.dialects.numpy import layout, special
+from framefuse.tracer.dialects.numpy import exponents, layout, special
 from framefuse.tracer.dialects.numpy.broadcasting import (
     align,
     check_cast,
@@ -222,6 +222,8 @@ _COMPOSITES: dict[str, tuple[str, Callable[..., Any]]] = {
     "power": ("iufc", _power),
     "divmod": ("iuf", lambda xp, a, b: (a // b, a % b)),
     "modf": ("f", _modf),
+    "ldexp": ("f", exponents.ldexp),
+    "spacing": ("f", exponents.spacing),
     **{f"special.{name}": ("f", program) for name, program in special.UFUNCS.items()},
 }
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import attrs
 
 from framefuse.backends.plan import kernel as ir
-from framefuse.backends.plan.indexing import Axes
+from framefuse.backends.plan.indexing import Axes, AxisIndex
 from framefuse.backends.plan.kernel import Term
 from framefuse.backends.plan.memory import is_array
 from framefuse.backends.plan.rewriting import dense
@@ -71,14 +71,21 @@ def _repeated_work(task: Task, store_cost: int) -> list[Term]:
 
 
 def _cost_along_row(term: Term, task: Task) -> int:
-    """A large task that stores whole vectors is held up by loads that are not."""
+    """A large task that takes whole vectors along its rows is held up by loads that cannot."""
     last = task.axes[-1]
     if last not in term.symbols:
         return 0
     if isinstance(term, ir.Compute):
         return cost_of(term.op)
-    if not isinstance(term, ir.Load) or task.inner or sizes.estimate(last.extent) < _MIN_REPEATS:
+    if _step(term, last) <= 1 or sizes.estimate(last.extent) < _MIN_REPEATS:
         return 0
-    step, _ = sizes.split_linear(term.offset, last) or (0, 0)
-    is_large = sizes.estimate(sizes.product(axis.extent for axis in task.axes)) >= _LARGE_TASK
-    return _STRIDED_LOAD if is_large and abs(sizes.estimate(step)) > 1 else 0
+    if sizes.estimate(sizes.product(axis.extent for axis in task.axes)) < _LARGE_TASK:
+        return 0
+    takes_vectors = not task.inner or any(_step(other, last) == 1 for other in task.terms)
+    return _STRIDED_LOAD if takes_vectors else 0
+
+
+def _step(term: Term, axis: AxisIndex) -> int:
+    """How far apart in memory a load's elements lie along an axis, if evenly; otherwise 0."""
+    parts = sizes.split_linear(term.offset, axis) if isinstance(term, ir.Load) else None
+    return 0 if parts is None else abs(sizes.estimate(parts[0]))

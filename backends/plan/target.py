@@ -14,19 +14,22 @@ PRODUCT = attrs.evolve(OPS["multiply"])
 _THIN = 4
 
 
+def has_few_terms(matmul: Node) -> bool:
+    inner = matmul.args[0].type.shape[-1]
+    return isinstance(inner, int) and inner <= _THIN
+
+
 def is_thin(matmul: Node) -> bool:
     """Whether a product does so little with each element that it gains more from being fused
     than from a tuned routine: a matrix times a vector, or a sum of a few terms.
     """
     left, right = (operand.type for operand in matmul.args)
-    rows, inner = (1, *left.shape)[-2:]
+    rows = left.shape[-2] if left.ndim > 1 else 1
     columns = right.shape[-1] if right.ndim > 1 else 1
-    if isinstance(inner, int) and inner <= _THIN:
-        return True
     # A batch of vectors against one matrix is a matrix.
     is_row = rows == 1 and right.ndim >= left.ndim
     is_column = columns == 1 and left.ndim >= right.ndim
-    return left.dtype.kind == "f" and (is_row or is_column)
+    return has_few_terms(matmul) or (left.dtype.kind == "f" and (is_row or is_column))
 
 
 @attrs.frozen

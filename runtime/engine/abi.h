@@ -14,6 +14,9 @@ enum {
     FF_STOPPED = 64, /* an exception is set */
 };
 
+/* Added to the type of a matrix product that is not to run on the pool. */
+enum { FF_BY_BLAS = 1 << 8 };
+
 /* The work, in simple operations, that generated code does between two calls of `poll`. */
 enum { FF_FUEL = 1 << 16 };
 

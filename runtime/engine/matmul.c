@@ -73,10 +73,12 @@ int take_float_errors(void)
 int matmul(int type, void *a, void *b, void *result, int batch_axes, const int64_t *shape,
            const int64_t *strides)
 {
-    int status = product_on_pool(type, a, b, result, batch_axes, shape, strides);
+    int status = DECLINED;
+    if (!(type & FF_BY_BLAS))
+        status = product_on_pool(type, a, b, result, batch_axes, shape, strides);
     if (status != DECLINED)
         return status;
     take_float_errors();
-    multiply(type, (char *[]){a, b, result}, batch_axes, shape, strides, batch_axes + 2);
+    multiply(type & ~FF_BY_BLAS, (char *[]){a, b, result}, batch_axes, shape, strides, batch_axes + 2);
     return take_float_errors();
 }

@@ -58,3 +58,12 @@ def test_a_product_warns_only_of_its_own_errors():
     a[0, 0] = b[0, 0] = 1e200
     with pytest.warns(RuntimeWarning, match="overflow"):
         f(a, b)
+
+
+def test_beside_lapack_large_products_are_those_of_blas():
+    def f(a, b):
+        return np.linalg.solve(a, b[:120]), b @ a, b @ a[0]
+
+    rng = np.random.default_rng(0)
+    a, b = rng.random((120, 120)), rng.random((4500, 120))
+    check_made(f, lambda: (a, b), exact=True, kernels=0, library_calls=1)

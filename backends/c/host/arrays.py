@@ -52,7 +52,7 @@ def write_view(out: Writer, node: Node) -> None:
 
 def write_kernel(out: Writer, node: Node) -> None:
     kernel = node.kwargs["kernel"]
-    name, code = out.program.kernel(kernel, serial=out.mode.in_task)
+    name, code = out.program.kernel(kernel, serial=out.mode.in_task, repeated=out.mode.in_loop)
     if costs.fixed_cost(node) is None:
         out.spend(out.size(costs.array_work(node)))
     arguments = list(map(out.name, (*node.args, *kernel.symbols)))
@@ -83,7 +83,8 @@ def write_matmul(out: Writer, node: Node) -> None:
     extents = [*shape[:batch], rows, a.type.shape[-1], columns]
     if costs.fixed_cost(node) is None:
         out.spend(out.size(costs.array_work(node)))
-    operands = f"{result.type.dtype.num}, {out.name(a)}, {out.name(b)}, {target}"
+    kind = f"{result.type.dtype.num}{' | FF_BY_BLAS' * ('by_blas' in node.kwargs)}"
+    operands = f"{kind}, {out.name(a)}, {out.name(b)}, {target}"
     tables = f"{_table(out, extents)}, {_table(out, steps)}"
     out.line(f"status |= ff_engine->matmul({operands}, {batch}, {tables});")
 

@@ -158,7 +158,7 @@ class Sweep:
             return terms.vector_operands(term, index)
 
         roots = [s.where or terms.counted_mask(s) or s.value for s in self._statements]
-        work = {
+        work: dict[Term, float] = {
             term: costs.term_cost(term, self.vectors, index)
             for term in terms.walk(roots, needs, self.scope.values)
             if index in term.symbols and isinstance(term, Compute | Select)

@@ -22,6 +22,7 @@ from framefuse.runtime.config import config
 from framefuse.runtime.errors import Unsupported
 from framefuse.runtime.guards import Equals, Guard, HasType, IsArray, IsInt64, SizeHolds
 from framefuse.tracer.exits import Departure, Exit, Return
+from framefuse.tracer.landings import with_landings
 from framefuse.tracer.shapes import History
 from framefuse.tracer.signals import OverBudget
 from framefuse.tracer.trace import Trace, trace_call, trace_continuation
@@ -145,6 +146,7 @@ class _Session:
 
         def build() -> Entry:
             run = self.settings.compile_graph(trace.graph, examples)
+            run = with_landings(run) if trace.has_landings else run
             return Entry(trace.guards, trace.sources, run, exits)
 
         if self.settings.in_background:

@@ -17,6 +17,7 @@ from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Label, Node, Region, Value
 from framefuse.graph.sizes import Apply, Expr, Size, Symbol
 from framefuse.graph.types import INT, ArrayType, ScalarType, scalar_type_of
+from framefuse.tracer import landings
 from framefuse.tracer.code.flow import Loop
 from framefuse.tracer.context import Context
 from framefuse.tracer.merge import Merger, Mismatch
@@ -352,6 +353,7 @@ class Loops:
         if trips is None:
             for path in done.out:
                 path.is_stranded = True
+            landings.protect(cx, node, head.path, entry, done.out)
             return done.out
         node.results = tuple(results[param] for param in head.params)
         path = after.path
@@ -359,6 +361,7 @@ class Loops:
         cx.begin_step(path)
         iteration.skip(cx, path.frame.stack.pop(), trips)  # type: ignore[arg-type]
         path.frame.index = path.frame.program.steps[loop.item].argument[0]  # type: ignore[index]
+        landings.protect(cx, node, head.path, entry, [*done.out, path])
         return [*done.out, path]
 
 

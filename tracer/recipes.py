@@ -205,6 +205,8 @@ class Writer:
                 self.call(_set_present, target, "cell_contents", variable)
             elif key is Field.RAISED_AT:
                 self.call(point_at_user_code, target, variable)
+                if "__context__" not in fields:
+                    self.call(_set_present, target, "__context__", OUTER_EXCEPTION)
             elif isinstance(key, str) and key not in ("__code__", "__closure__"):
                 self.call(_set_present, target, key, variable)
 

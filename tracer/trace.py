@@ -23,6 +23,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.exits import Exit, FrameLayout
 from framefuse.tracer.explorer import Explorer
 from framefuse.tracer.inputs import Inputs
+from framefuse.tracer.landings import Landing
 from framefuse.tracer.models import frames, resumed_loops
 from framefuse.tracer.shapes import History
 from framefuse.tracer.signals import OverBudget, Restart
@@ -42,6 +43,7 @@ class Trace:
     guards: list[Guard]
     sources: list[Source]
     exits: list[Exit]
+    has_landings: bool = False
 
 
 def trace_call(
@@ -135,14 +137,19 @@ def _finish(name: str, cx: Context) -> Trace:
     for graph_pass in cx.graph_passes.values():
         graph_pass(graph)
     prune(graph)
-    exits = []
+    exits, lands = [], False
     for node in graph.body.walk():
         if (leaving := node if node.op is ops.EXIT else node.on_error) is not None:
             exits.append(leaving.kwargs["index"])
             leaving.kwargs["index"] = len(exits) - 1
+        elif node.call is not None and isinstance(landing := node.call.target, Landing):
+            if landing.way is not None:
+                landing.index, lands = len(exits), True
+                exits.append(landing.way)
     _guard_overlap(graph, inputs)
     verify(graph)
-    return Trace(graph, inputs.guards(), [inputs.inputs[value] for value in graph.inputs], exits)
+    sources = [inputs.inputs[value] for value in graph.inputs]
+    return Trace(graph, inputs.guards(), sources, exits, lands)
 
 
 def _guard_overlap(graph: Graph, inputs: Inputs) -> None:

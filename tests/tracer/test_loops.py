@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -301,3 +302,49 @@ def test_graph_size_does_not_depend_on_the_trip_count():
         backend = lambda graph, inputs: counts.append(len(graph.nodes)) or (lambda *_: (0,))
         framefuse.compile(relax, backend=backend, fullgraph=True)(wave(), steps)
     assert counts[0] == counts[1]
+
+
+@pytest.fixture
+def interrupt_soon():
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    yield lambda: signal.setitimer(signal.ITIMER_REAL, 0.05)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("backend", ["eager", "c"])
+def test_ctrl_c_in_a_loop_runs_the_handlers_around_it(backend, interrupt_soon):
+    def f(x, log, n):
+        try:
+            with np.errstate(over="ignore"):
+                for _ in range(n):
+                    x[0] = x[0] * 0.5 + 1
+        finally:
+            log.append("finally")
+
+    f = framefuse.compile(f, backend=backend, fullgraph=True, dynamic=True)
+    f(np.ones(3), [], 100)
+    log, before = [], np.geterr()
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_soon()
+        f(np.ones(3), log, 10**12)
+    assert (log, np.geterr()) == (["finally"], before)
+
+
+@pytest.mark.parametrize("backend", ["eager", "c"])
+def test_code_that_catches_ctrl_c_keeps_its_progress(backend, interrupt_soon):
+    def f(x, n):
+        done = 0
+        try:
+            for _ in range(n):
+                x, done = x + 1, done + 1
+        except KeyboardInterrupt:
+            pass
+        return x, done
+
+    f = framefuse.compile(f, backend=backend, fullgraph=True, dynamic=True)
+    f(np.zeros(3), 100)
+    interrupt_soon()
+    x, done = f(np.zeros(3), 10**12)
+    assert done > 0
+    assert x.tolist() == [done] * 3

@@ -41,6 +41,8 @@ def to_store(cx: Context, variable: Variable, known: Known) -> Any:
     if isinstance(variable, Data) and library_of(variable) and variable.value in cx.inputs.inputs:
         return cx.inputs.identify(variable.value)
     key = cx.constant(variable)
+    for name in ("__eq__", "__hash__") if isinstance(variable, Object) else ():
+        classes.special(cx, variable, name)  # guards what `is_key` finds
     if not constants.is_key(key):
         raise GraphBreak(f"a {type(key).__name__} is used as a key")
     if cx.has_addresses and type(key) is int and key > _LOWEST_ADDRESS:

@@ -56,7 +56,8 @@ def _instantiate(cx: Context, owner: Variable, /, *args: Variable, **kwargs: Var
         raise GraphBreak(f"{cls.__qualname__} is a native class that framefuse cannot trace")
     if not is_absent(classes.lookup(cx, cls, "__del__")):
         raise GraphBreak(f"{cls.__qualname__} has a finaliser")
-    if getattr(cls, "__abstractmethods__", None):
+    abstract = NONE if type(cls) is type else classes.lookup_among(cx, [cls], "__abstractmethods__")
+    if not is_absent(abstract) and cx.constant(abstract):
         raise LeaveToRaise
     new, init = (cx.resolve(classes.lookup(cx, cls, name)) for name in ("__new__", "__init__"))
     if not isinstance(new, Const) or base is tuple:

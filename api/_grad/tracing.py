@@ -15,10 +15,18 @@ from typing import Any
 import attrs
 
 from framefuse import _grad
+from framefuse._grad import scipy_functions
 from framefuse.graph import ops
 from framefuse.graph.ir import Graph, Location, Value
+from framefuse.graph.printer import callable_name
 from framefuse.graph.sizes import AXES
-from framefuse.graph.types import ArrayType, ScalarType, contiguous_strides, scalar_type_of
+from framefuse.graph.types import (
+    ArrayType,
+    ObjectType,
+    ScalarType,
+    contiguous_strides,
+    scalar_type_of,
+)
 from framefuse.runtime.errors import GradientError
 from framefuse.tracer.code.program import program_of
 from framefuse.tracer.context import Context
@@ -98,6 +106,7 @@ def _model_grad(
 
 @models(_grad.evaluate)
 def _model_evaluate(cx: Context, *args: Variable) -> Frame:
+    scipy_functions.register()
     frame = inline_ours(cx, gradient, *args)
     frame.is_differentiated = True
     is_outermost = cx.path.frames[0].program is program_of(outermost.__code__)
@@ -178,8 +187,19 @@ def _described(cx: Context, variable: Variable) -> str:
     if isinstance(kind, ArrayType):
         return f"an array of {kind.dtype} and shape {kind.shape}"
     if numeric.is_opaque(variable):
-        return "something whose type is not known until the function runs"
+        return f"of a type that is not known while tracing{_untyped_call(cx, variable.value)}"  # type: ignore[attr-defined]
     return f"of type {cx.class_of(variable).__name__}"
+
+
+def _untyped_call(cx: Context, value: Value) -> str:
+    """Words for the call at which the tracer lost track of types."""
+    producers = {result: node for node in cx.regions.body.walk() for result in node.results}
+    first = None
+    while (node := producers.get(value)) is not None and node.call is not None:
+        first = node.call.target, node.location
+        untyped = (v for v in node.operands() if isinstance(v.type, ObjectType) and v.type.inert)
+        value = next(untyped, None)  # type: ignore[arg-type]
+    return f" (from {callable_name(first[0])} at {first[1]})" if first else ""
 
 
 def _stand_in(cx: Context, number: Any) -> Value:

@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from framefuse.graph import ops
-from framefuse.graph.autodiff.program import Program
+from framefuse.graph.autodiff.errors import NotDifferentiable
+from framefuse.graph.autodiff.program import Program, is_complex_part, is_random_stream
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.types import ObjectType
 
@@ -30,7 +31,12 @@ def active_values(
             source, sink = program.root(source), program.root(sink)
             forward[source].append(sink)
             backward[sink].append(source)
-    return _reached(program.inputs, forward) & _reached(map(program.root, outputs), backward)
+    varied = _reached(program.inputs, forward)
+    for node in program.position:
+        if node.op is ops.REINTERPRET and not is_complex_part(node):
+            if program.root(node.result) in varied:
+                raise NotDifferentiable("an array is viewed as another dtype", node.location)
+    return varied & _reached(map(program.root, outputs), backward)
 
 
 def _flows(program: Program, node: Node, changed: Iterable[Value]) -> Iterator[tuple[Any, Any]]:
@@ -53,7 +59,7 @@ def is_flat(node: Node) -> bool:
 
 
 def _can_vary(item: object) -> bool:
-    if not isinstance(item, Value):
+    if not isinstance(item, Value) or is_random_stream(item):
         return False
     return isinstance(item.type, ObjectType) or item.type.dtype.kind in "fc"
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.autodiff.errors import NotDifferentiable
-from framefuse.graph.autodiff.primals import Primals, is_complex_part
+from framefuse.graph.autodiff.primals import Primals
 from framefuse.graph.autodiff.program import Program
 from framefuse.graph.autodiff.terms import DType, Emitter, Shape, Term, replaced
 from framefuse.graph.autodiff.windows import Box, Window, window_of
@@ -98,11 +98,6 @@ class Adjoints:
         return term
 
     def _window(self, value: Value) -> Window:
-        view = self._program.view_of(value)
-        while view is not None:
-            if view.op is ops.REINTERPRET and not is_complex_part(view):
-                raise NotDifferentiable("its bits are viewed as another dtype", view.location)
-            view = self._program.view_of(view.args[0])
         return window_of(self._program, value).mapped(self._primals.size)
 
     # The reverse of reading
@@ -130,7 +125,7 @@ class Adjoints:
         if view.op is ops.RESHAPE:
             return g.reshape(shape)
         if view.op is ops.REINTERPRET:
-            return _as_complex(view, g) if is_complex_part(view) else None
+            return _as_complex(view, g)
         window = Window(g.shape, tuple(map(self._primals.size, view.kwargs["index"])))
         found = window.box(shape)
         if found is None or found[1].shape != shape:

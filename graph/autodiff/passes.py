@@ -14,7 +14,7 @@ from framefuse.graph.autodiff.reverse import Reversal
 from framefuse.graph.autodiff.sharing import Sharing
 from framefuse.graph.autodiff.steps import Refusal, handler_like, wrap_primitives
 from framefuse.graph.autodiff.sweep import NameOf, Sweep
-from framefuse.graph.autodiff.terms import Emitter, Term
+from framefuse.graph.autodiff.terms import Emitter, Term, Zeros
 from framefuse.graph.ir import Graph, Node, Region, Value, leaves
 from framefuse.graph.sizes import Expr, Symbol, symbols
 from framefuse.graph.types import ArrayType, ObjectType
@@ -57,7 +57,7 @@ def backward(
     the given ones and a cotangent for each of their outputs."""
     end = Node(ops.EXIT)
     program = Program([*primitives, end], inputs, set())
-    sweep = _sweep(program, list(cotangents), constants, lambda target: None, is_nested=False)
+    sweep = _sweep(program, list(cotangents), constants, lambda target: None, Zeros.PLAIN)
     for output, cotangent in cotangents.items():
         sweep.adjoints.add(output, Term(sweep.xp, cotangent))
     Reversal(sweep).run(program.nodes)
@@ -151,8 +151,8 @@ def _fulfil(graph: Graph, request: Node, name_of: NameOf) -> None:
     output, *inputs = request.args
     program = Program([*nodes, request], inputs, bound)
     outputs = [output] if isinstance(output, Value) else []
-    is_nested = request.call.target.is_nested  # type: ignore[union-attr]
-    sweep = _sweep(program, outputs, (), name_of, is_nested=is_nested)
+    zeros = Zeros.SMOOTH if request.call.target.is_nested else Zeros.ABSORBING  # type: ignore[union-attr]
+    sweep = _sweep(program, outputs, (), name_of, zeros)
     xp = sweep.xp
     xp.location = request.location
     for value in outputs:
@@ -176,13 +176,13 @@ def _sweep(
     outputs: Sequence[Value],
     constants: Collection[Value],
     name_of: NameOf,
-    *,
-    is_nested: bool,
+    zeros: Zeros,
 ) -> Sweep:
     values = [*program.inputs, *program.producer]
     kinds = [value.type for value in values if isinstance(value.type, ArrayType)]
     places = [(kind.library, kind.device) for kind in kinds if kind.library != "numpy"]
-    xp = Emitter(*(places or [("numpy", "cpu")])[0], is_nested=is_nested)
+    library, device = places[0] if places else ("numpy", "cpu")
+    xp = Emitter(library, device, zeros)
     sharing = Sharing(program, lambda node: rules.has_fresh_results(node, name_of))
     sweep = Sweep(program, sharing, xp, outputs, constants, name_of)
     _check_writes(sweep)

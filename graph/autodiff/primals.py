@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 
 from framefuse.graph import ops, python_ops, sizes
-from framefuse.graph.autodiff.program import Program
+from framefuse.graph.autodiff.program import Program, is_complex_part
 from framefuse.graph.autodiff.sharing import Sharing
 from framefuse.graph.autodiff.tapes import Recorder, Shelf, Tape, trips
 from framefuse.graph.autodiff.terms import INT64, Shape, Term, operands
@@ -111,13 +111,15 @@ class Primals:
             return self._frame.sizes[symbol]
 
     def _new_symbol(self, model: Symbol) -> Symbol:
-        def carried_over(bound: Size | None) -> Size | None:
-            if bound is None:
-                return None
-            pending = (isinstance(self._frame.sizes.get(s), Node) for s in sizes.symbols(bound))
-            return None if any(pending) else self.size(bound)
+        lower, upper = (
+            self.size(bound) if bound is not None and self._is_known(bound) else None
+            for bound in (model.lower, model.upper)
+        )
+        return Symbol(lower=lower, upper=upper)
 
-        return Symbol(lower=carried_over(model.lower), upper=carried_over(model.upper))
+    def _is_known(self, size: Size) -> bool:
+        """Whether the backward code has it without another tape."""
+        return not any(isinstance(self._frame.sizes.get(s), Node) for s in sizes.symbols(size))
 
     # Values
 
@@ -142,7 +144,7 @@ class Primals:
     def value(self, value: Value, reader: Node) -> Any:
         """As it was just before `reader`: a term, or a value for an object."""
         program = self._program
-        if value.type == INT and not program.is_visible(value):
+        if value.type == INT and not program.is_visible(value) and self._is_known(value.size):
             return Term(self._xp, self._xp.size_value(self.size(value.size)))
         root = program.root(value)
         version = self._sharing.version(root, reader)
@@ -197,7 +199,8 @@ class Primals:
             return self._is_worth_having(node.args[0], node, root)
         if node.op in (ops.REDUCE, ops.MATMUL):
             return all(_elements(operand) <= _SMALL for operand in node.args)
-        return node.op in _CHEAP or node.op.kind is ops.Kind.ELEMENTWISE
+        is_cheap = node.op in _CHEAP or node.op.kind is ops.Kind.ELEMENTWISE
+        return is_cheap and root.type != INT  # which would bind a symbol
 
     def _is_worth_having(self, array: Value, reader: Node, read: Value) -> bool:
         """Whether to get at the root of an array, rather than tape the part that is read."""
@@ -252,13 +255,6 @@ class Primals:
         with recorder.before(point):
             tape.store(term)
         return self.load(tape)
-
-
-def is_complex_part(view: Node) -> bool:
-    """Whether a view is `z.real` or `z.imag`."""
-    whole, part = view.args[0].type, view.result.type
-    is_half = whole.dtype.kind == "c" and whole.dtype.char.lower() == part.dtype.char
-    return view.op is ops.REINTERPRET and is_half and whole.shape == part.shape
 
 
 def _elements(item: Any) -> int:

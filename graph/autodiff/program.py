@@ -140,5 +140,19 @@ def symbols_bound_by(values: Iterable[Value]) -> list[Symbol]:
     return [size for value in values for size in value.sizes() if isinstance(size, Symbol)]
 
 
+def is_complex_part(view: Node) -> bool:
+    """Whether a view is `z.real` or `z.imag`."""
+    whole, part = view.args[0].type, view.result.type
+    is_half = whole.dtype.kind == "c" and whole.dtype.char.lower() == part.dtype.char
+    return view.op is ops.REINTERPRET and is_half and whole.shape == part.shape
+
+
+def is_random_stream(item: object) -> bool:
+    cls = getattr(getattr(item, "type", None), "cls", None)
+    return cls is not None and cls.__module__.startswith("numpy.random")
+
+
 def has_memory(item: object) -> bool:
-    return isinstance(item, Value) and not isinstance(item.type, ScalarType)
+    """Whether it is an array, or an object that may hold one."""
+    is_number = not isinstance(item, Value) or isinstance(item.type, ScalarType)
+    return not is_number and not is_random_stream(item)

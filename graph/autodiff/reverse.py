@@ -114,10 +114,10 @@ class Reversal:
         flag = xp.convert(condition, BOOL)
         before = [self._adjoints.finish(scalar) for scalar in scalars]
         results = tuple(map(Value, [*kinds, *self._adjoint_types(scalars)]))
-        choice = Node(ops.IF, (flag,), {"expected": True}, region=Region(), location=xp.location)
-        block = Node(ops.BLOCK, results=results, region=Region(nodes=[choice]), label=Label())
-        for arm, region in zip(arms, (choice.region, block.region), strict=True):
-            with self._primals.frame(region.nodes):  # type: ignore[union-attr]
+        block, places = xp.choice(flag)
+        block.results = results
+        for arm, place in zip(arms, places, strict=True):
+            with self._primals.frame(place):
                 self._pass_back(scalars, before)
                 self._jump(block, arm(), arrays, scalars)
         xp.nodes.append(block)

@@ -113,7 +113,7 @@ class Sharing:
             state = state.defined(dict.fromkeys(results, shared))
         if node.call is not None and node.call.effect:  # an object may keep what it is given
             holders = [value for value in (*used, *results) if isinstance(value.type, ObjectType)]
-            state = state.defined({holder: used for holder in holders if len(used) > 0})
+            state = state.defined(dict.fromkeys(holders, used))
         return state
 
     def version(self, root: Value, reader: Node) -> Node:

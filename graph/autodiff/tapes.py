@@ -1,27 +1,32 @@
 """Where the forward code leaves a value for the backward code, once for each pass of its loops.
 
 A tape is an array with an axis for each loop, so that a store fuses with what computes the value.
-Where the number of passes or the shape has no bound beforehand, it is a dict instead.
+Where the number of passes or the shape has no bound beforehand, a dict takes what does not fit.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from framefuse.graph import sizes
+from framefuse.graph import ops, sizes
 from framefuse.graph.autodiff.program import Program
 from framefuse.graph.autodiff.terms import DType, Emitter, Shape, Term
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import AXES, Apply, Size, Symbol
-from framefuse.graph.types import OBJECT, ScalarType, Type
+from framefuse.graph.types import BOOL, OBJECT, ScalarType, Type
 
 _MOST_RESERVED = 1 << 24  # elements of a tape that may be left mostly unused
+_FIRST_RESERVED = 1 << 19  # elements for the first passes of loops that have no bound
+_FEWEST_PASSES = 8
+_SMALL = 1 << 10  # elements of an array that takes less time to copy than to put in a dict
 
 Translate = Callable[[Size], Size]  # from a size of the forward code to one of the backward code
+Limits = dict[Size, int]  # for the counters of some loops, the passes that there is room for
 
 
 class Recorder:
@@ -36,28 +41,47 @@ class Recorder:
 
     def tape(self, point: Node, dtype: DType, shape: Shape | None = None) -> Tape:
         """For arrays of that shape, or else scalars, with one place for each visit to the point."""
-        owners = self.program.owners[point]
-        if shape is not None or self.xp.has_scalars:
-            for site in owners or (point,):
-                loops = self.program.loops_around(point)[len(self.program.loops_around(site)) :]
-                if loops or not self.program.loops_around(site):
-                    room = self._room(site, loops, shape or ())
-                    if room is not None:
-                        return _ArrayTape(self, site, loops, room, dtype, shape)
+        program, around = self.program, self.program.loops_around(point)
+        sites = (
+            (program.owners[point] or (point,)) if shape is not None or self.xp.has_scalars else ()
+        )
+        for site in sites:
+            loops = around[len(program.loops_around(site)) :]
+            room = self._room(site, loops, shape or ()) if loops or not around else None
+            if room is None:
+                continue
+            lengths, limits = room
+            array = _ArrayTape(self, site, loops, lengths, dtype, shape)
+            return (
+                _Spilling(array, _ShelfTape(self, point, dtype, shape), limits) if limits else array
+            )
         return _ShelfTape(self, point, dtype, shape)
 
-    def _room(self, site: Node, loops: Sequence[Node], shape: Shape) -> Shape | None:
-        """A shape, known before `site`, that holds every pass."""
-        if any(loop.args[0] is None for loop in loops):
+    def _room(self, site: Node, loops: Sequence[Node], shape: Shape) -> tuple[Shape, Limits] | None:
+        """A shape that is known before `site`, and the loops that may have more passes than it."""
+        program = self.program
+        wanted = [*(None if loop.args[0] is None else trips(loop) for loop in loops), *shape]
+        unknown = program.bound_inside[site]
+        bounds = [None if n is None else _bound(n, unknown, upper=True) for n in wanted]
+        if any(bound is None for bound in bounds[len(loops) :]):
             return None
-        wanted = (*(trips(loop) for loop in loops), *shape)
-        unknown = self.program.bound_inside[site]
-        bounds = [_bound(length, unknown, upper=True) for length in wanted]
-        if any(length is None for length in bounds):
-            return None
-        room = tuple(sizes.maximum(length, 0) for length in bounds if length is not None)
-        is_exact = tuple(bounds) == wanted and not any(map(self.program.escapes, loops))
-        return room if is_exact or sizes.estimate(sizes.product(room)) <= _MOST_RESERVED else None
+        is_loose = [*map(operator.ne, bounds, wanted)]
+        for k, loop in enumerate(loops):
+            is_loose[k] = is_loose[k] or loop.args[0] is None or bool(program.escapes(loop))
+        if any(is_loose) and _estimate(bounds) > _MOST_RESERVED:
+            bounds[: len(loops)] = [
+                None if x else n for n, x in zip(bounds, is_loose[: len(loops)])
+            ]
+            if _estimate(bounds) > _MOST_RESERVED:
+                return None
+        limits: Limits = {}
+        if open_ended := [k for k, bound in enumerate(bounds) if bound is None]:
+            passes = int((_FIRST_RESERVED / _estimate(bounds)) ** (1 / len(open_ended)))
+            if passes < _FEWEST_PASSES or _estimate(shape) > _SMALL or program.loops_around(site):
+                return None
+            for k in open_ended:
+                bounds[k] = limits[_counters(loops)[k].size] = passes
+        return tuple(sizes.maximum(n, 0) for n in bounds if n is not None), limits
 
 
 class Tape(Protocol):
@@ -78,7 +102,7 @@ class _ArrayTape:
         dtype: DType,
         shape: Shape | None,
     ) -> None:
-        self._counters, self._shape = _counters(loops), shape
+        self.xp, self._counters, self._shape = recorder.xp, _counters(loops), shape
         with recorder.before(site):
             self._array = recorder.xp.empty(dtype, room)
         # A loop around `site` makes the array anew at each pass.
@@ -102,7 +126,7 @@ class _ArrayTape:
             array.assign(term)
 
     def load(self, translate: Translate) -> Term:
-        whole, xp = self._array, self._array.xp
+        whole, xp = self._array, self.xp
         if self._shelf is not None:
             kind = xp.array_type(whole.dtype, tuple(map(translate, whole.shape)))
             whole = Term(xp, self._shelf.get(kind, translate))
@@ -126,6 +150,36 @@ class _ShelfTape:
         return Term(self._xp, self._shelf.get(kind, translate))
 
 
+class _Spilling:
+    """Uses the array for as many passes as it has room for."""
+
+    def __init__(self, array: _ArrayTape, shelf: _ShelfTape, limits: Limits) -> None:
+        self._xp, self._tapes, self._limits = array.xp, (array, shelf), limits
+
+    def store(self, term: Term) -> None:
+        self._either(lambda tape: tape.store(term), lambda size: size)
+
+    def load(self, translate: Translate) -> Term:
+        def load(tape: Tape) -> Any:
+            term = tape.load(translate)
+            return (term.copy() if term.is_array else term).operand
+
+        return Term(self._xp, *self._either(load, translate))
+
+    def _either(self, use: Callable[[Tape], Any], translate: Translate) -> tuple[Value, ...]:
+        xp = self._xp
+        excesses = (translate(counter) - limit for counter, limit in self._limits.items())
+        excess = xp.size_value(functools.reduce(sizes.maximum, excesses))
+        block, arms = xp.choice(xp.emit(ops.OPS["less"], excess, 0, type=BOOL))
+        for tape, nodes in zip(self._tapes, arms, strict=True):
+            with xp.into(nodes):
+                passed = () if (found := use(tape)) is None else (found,)
+            nodes.append(Node(ops.JUMP, passed, label=block.label))
+        block.results = tuple(Value(value.type) for value in passed)
+        xp.nodes.append(block)
+        return block.results
+
+
 class Shelf:
     """A dict of Python objects, by the counters of the loops around a point."""
 
@@ -145,6 +199,10 @@ class Shelf:
 
 def _counters(loops: Sequence[Node]) -> tuple[Value, ...]:
     return tuple(loop.region.params[0] for loop in loops)  # type: ignore[union-attr]
+
+
+def _estimate(lengths: Sequence[Size | None]) -> int:
+    return max(sizes.estimate(sizes.product(n for n in lengths if n is not None)), 1)
 
 
 def trips(loop: Node) -> Size:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import Builder
-from framefuse.graph.ir import Node, Value, map_leaves
+from framefuse.graph.ir import Label, Node, Region, Value, map_leaves
 from framefuse.graph.ops import Op
 from framefuse.graph.sizes import AXES, Size
 from framefuse.graph.types import ArrayType, ScalarType, Type, contiguous_strides
@@ -180,15 +181,20 @@ class Term:
         self.xp.emit(ops.SCATTER, *operands((self, source, *index)), shape=shape, **options)
 
 
+class Zeros(enum.Enum):
+    """What an adjoint of zero makes of an infinite or undefined derivative."""
+
+    PLAIN = enum.auto()  # NaN, as in PyTorch
+    ABSORBING = enum.auto()  # zero
+    SMOOTH = enum.auto()  # zero, by longer code that can be differentiated in turn
+
+
 class Emitter(Builder):
-    """Adds bare primitives to `nodes`. Its other attributes are the elementwise ops: `xp.cos(x)`.
+    """Adds bare primitives to `nodes`. Other attributes are the elementwise ops: `xp.cos(x)`."""
 
-    is_nested: what it emits will be differentiated in turn.
-    """
-
-    def __init__(self, library: str, device: str, *, is_nested: bool = False) -> None:
+    def __init__(self, library: str, device: str, zeros: Zeros) -> None:
         super().__init__()
-        self.library, self.device, self.is_nested = library, device, is_nested
+        self.library, self.device, self.zeros = library, device, zeros
         self.has_scalars = library == "numpy"  # else a result with no axes is an array
 
     def __getattr__(self, name: str) -> Callable[..., Term]:
@@ -229,6 +235,13 @@ class Emitter(Builder):
     def effect(self, function: Any, *args: Any, returns: Type | None = None) -> Any:
         """A call, in program order, on containers of our own."""
         return self.library_call(function, operands(args), {}, returns, effect=True, can_fail=False)
+
+    def choice(self, flag: Value) -> tuple[Node, tuple[list[Node], list[Node]]]:
+        """A block, still to be added, and the nodes that it runs if `flag` is true and false."""
+        arm = Region()
+        body = Region(nodes=[Node(ops.IF, (flag,), {"expected": True}, region=arm)])
+        block = Node(ops.BLOCK, region=body, label=Label(), location=self.location)
+        return block, (arm.nodes, body.nodes)
 
     def zero(self, dtype: DType) -> Term:
         return Term(self, dtype.type(0))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gradients import check_gradient
-from scipy import special
+from scipy import linalg, special
 
 from framefuse.graph import ops
 from framefuse.graph.autodiff import rules
@@ -40,7 +40,8 @@ def function_of(row):
     named = {node.id for node in ast.walk(ast.parse(row)) if isinstance(node, ast.Name)}
     names = sorted(named & INPUTS.keys())
     body = "; ".join([*statements, f"return weighed({results})"])
-    namespace = {"np": np, "math": math, "special": special, "weighed": weighed, **CONSTANTS}
+    namespace = {"np": np, "math": math, "special": special, "linalg": linalg}
+    namespace |= {"weighed": weighed, **CONSTANTS}
     exec(f"def row({', '.join(names)}): {body}", namespace)
     return namespace["row"], [INPUTS[name] for name in names]
 

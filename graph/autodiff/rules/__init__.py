@@ -11,6 +11,7 @@ from framefuse.graph.autodiff.errors import NotDifferentiable
 from framefuse.graph.autodiff.primals import elementwise_op
 from framefuse.graph.autodiff.rules import (  # noqa: F401
     arrays,
+    draws,
     library,
     linalg,
     lists,

@@ -12,7 +12,7 @@ from typing import Any
 
 from framefuse.graph.autodiff.rules import special
 from framefuse.graph.autodiff.sweep import Forward
-from framefuse.graph.autodiff.terms import Term
+from framefuse.graph.autodiff.terms import Term, Zeros
 
 Partial = Callable[[Term, Forward], Term]
 
@@ -28,11 +28,11 @@ def over(g: Term, divisor: Term) -> Term:
 
 
 def _neutralised(g: Term, other: Term, neutral: int, is_harmful: Callable[[], Term]) -> Term:
-    if g.is_constant or other.is_constant or (g.ndim and not other.ndim):
+    xp = g.xp
+    if g.is_constant or other.is_constant or (g.ndim and not other.ndim) or xp.zeros is Zeros.PLAIN:
         return other
-    unused = g.xp.equal(g, 0)
-    # Its derivative by `g` must not change, if anything will take that.
-    return g.xp.where(unused & is_harmful() if g.xp.is_nested else unused, neutral, other)
+    unused = xp.equal(g, 0)
+    return xp.where(unused & is_harmful() if xp.zeros is Zeros.SMOOTH else unused, neutral, other)
 
 
 def _product(g: Term, p: Forward, other: Term) -> Term:
@@ -41,9 +41,7 @@ def _product(g: Term, p: Forward, other: Term) -> Term:
 
 def _half_square(g: Term, x: Term) -> Term:
     """Zero at zero, whatever `g` is: a distance between a point and itself has no influence."""
-    xp = g.xp
-    is_flat = xp.equal(x, 0) & xp.isinf(g) if xp.is_nested else xp.equal(x, 0)
-    return times(xp.where(is_flat, 0, g), x)
+    return times(_neutralised(x, g, 0, lambda: g.xp.isinf(g)), x)
 
 
 def _or_one(x: Term) -> Term:

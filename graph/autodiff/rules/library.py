@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
+from framefuse.graph.autodiff.program import is_random_stream
 from framefuse.graph.autodiff.rules.special import namespace
 from framefuse.graph.autodiff.sweep import Forward
 from framefuse.graph.autodiff.terms import Shape, Term, operands
@@ -39,7 +40,8 @@ class Rule:
     accepts: Callable[[Arguments], bool]
 
     def arguments(self, node: Node) -> Arguments:
-        bound = self.signature.bind(None, None, None, *node.args, **node.kwargs)
+        args = [arg for arg in node.args if not is_random_stream(arg)]
+        bound = self.signature.bind(None, None, None, *args, **node.kwargs)
         bound.apply_defaults()
         return dict(list(bound.arguments.items())[3:])
 
@@ -71,7 +73,8 @@ def reverses(
 
 
 def is_typed(node: Node) -> bool:
-    return not any(isinstance(v.type, ObjectType) for v in (*node.operands(), *node.results))
+    values = (value for value in (*node.operands(), *node.results) if not is_random_stream(value))
+    return not any(isinstance(value.type, ObjectType) for value in values)
 
 
 def is_real(given: Arguments) -> bool:

@@ -1,7 +1,7 @@
 """Rules for a list that exists when the graph runs, as one that grows in a loop does.
 
 Its shadow is a list of its items' adjoints, with None for zero, which shrinks as the list grew.
-The adjoint of a tuple of numbers is a vector.
+The adjoint of a tuple of numbers is a vector. The dicts that are tapes have shadows too.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ def shadow_of(sweep: Sweep, items: Value) -> Value:
 # What the backward code calls
 
 
-def _new_shadow(items: Sequence[Any]) -> Shadow:
-    return [None] * len(items)
+def _new_shadow(items: Any) -> Any:
+    return dict.fromkeys(items) if type(items) is dict else [None] * len(items)
 
 
 def _add_at(shadow: Shadow, position: int, g: Any) -> None:
@@ -157,6 +157,7 @@ def _is_item(item: Any) -> bool:
 _RULES: dict[Any, Callable[[Forward], None]] = {
     list.append: _append,
     list.__setitem__: _set_item,
+    operator.setitem: _set_item,
     operator.getitem: _get_item,
     list.__mul__: _repeat,
     np.ndarray.tolist: _from_vector,

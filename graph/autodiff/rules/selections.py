@@ -92,6 +92,17 @@ def linspace(
     return g.sum(0) - by_stop, by_stop
 
 
+@reverses("math.hypot", by="coordinates")
+def hypot(xp: Any, g: Any, length: float, *coordinates: float) -> Any:
+    return g * np.array(coordinates) / (length or 1)
+
+
+@reverses("math.dist", by="p q")
+def dist(xp: Any, g: Any, length: float, p: Any, q: Any) -> Any:
+    by_p = hypot(xp, g, length, *np.subtract(p, q))
+    return by_p, -by_p
+
+
 @reverses("unwrap", by="p", is_linear=True)
 def unwrap(xp: Any, g: Any, result: None, p: Any, discont: Any = None, axis: int = -1) -> Any:
     return g

@@ -68,6 +68,9 @@ Outside these limits each is a library call.
                                 with LAPACK to rounding.
 ==============================  ================================================================
 
+Lowered ``einsum``, ``vdot``, ``convolve``, ``correlate`` and weighted ``bincount`` warn of overflow
+and invalid values as any sum of products does, where NumPy's are silent. They never raise for it.
+
 Callbacks
 ---------
 

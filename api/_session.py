@@ -7,15 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 
-from framefuse import _messages
+from framefuse import _messages, _worth
 from framefuse._grad import tracing as _gradient_models  # noqa: F401  (registers them)
 from framefuse._settings import Settings
 from framefuse._trampoline import Continuation, Handover
-from framefuse.graph import ops, sizes
-from framefuse.graph.ir import Graph, Location
-from framefuse.graph.types import ArrayType, ScalarType
+from framefuse.graph.ir import Location
 from framefuse.runtime import logs, stats
 from framefuse.runtime.cache import RETURN_NONE, RETURN_TUPLE, RETURN_VALUE, Cache, Entry
 from framefuse.runtime.config import config
@@ -26,6 +23,8 @@ from framefuse.tracer.landings import with_landings
 from framefuse.tracer.shapes import History
 from framefuse.tracer.signals import OverBudget
 from framefuse.tracer.trace import Trace, trace_call, trace_continuation
+
+_MOST_CONTINUATIONS = 256  # of one function; past them the interpreter finishes its frames
 
 
 @attrs.define
@@ -53,6 +52,8 @@ class _Resumer:
     def __call__(self, continuation: Continuation, args: tuple[Any, ...]) -> Any:
         cache = self.continuations.get(continuation)
         if cache is None:
+            if len(self.continuations) >= _MOST_CONTINUATIONS:
+                return None
             cache = Cache()
             cache.state = _Site(continuations=self.continuations)
             cache = self.continuations.setdefault(continuation, cache)
@@ -128,7 +129,11 @@ class _Session:
         stats.bump("graph_breaks", len(breaks))
         for way in breaks if logs.enabled("graph_breaks") else ():
             logs.log("graph_breaks", "%s", _messages.graph_break(way))
-        work = _work(trace.graph)
+        if not self.settings.fullgraph and _worth.is_slower_compiled(trace.graph):
+            logs.log("graph", "%s: left to the interpreter, which is faster at objects", self.place)
+            self.cache.add(Entry(trace.guards, watch=bool(breaks)))
+            return
+        work = _worth.elements(trace.graph)
         if not work and not breaks and not self.settings.fullgraph and self.function is not None:
             self._leave_plain(trace.guards)
             return
@@ -142,12 +147,13 @@ class _Session:
             self.cache.add(Entry(trace.guards, trace.sources, trace.graph.replay, exits, idle=True))
             return
         examples = [source.fetch(self.function, self.args) for source in trace.sources]
+        is_idle = bool(breaks or self.function is None) and _worth.is_slight(trace.graph)
         stats.bump("graphs")
 
         def build() -> Entry:
             run = self.settings.compile_graph(trace.graph, examples)
             run = with_landings(run) if trace.has_landings else run
-            return Entry(trace.guards, trace.sources, run, exits)
+            return Entry(trace.guards, trace.sources, run, exits, idle=is_idle)
 
         if self.settings.in_background:
             self.cache.add_later(trace.guards, lambda: self._build_or_warn(build))
@@ -184,21 +190,6 @@ def _of_class_only(guard: Guard) -> Guard:
     if isinstance(guard, Equals):
         return HasType(guard.source, type(guard.constant))
     return HasType(guard.source, int) if isinstance(guard, IsInt64) else guard
-
-
-def _work(graph: Graph) -> float:
-    """Roughly how many elements the graph computes. Zero if a backend could gain nothing."""
-    total = 0.0
-    for node in graph.body.walk():
-        if node.op is ops.LOOP:
-            return np.inf
-        if node.call is not None and (not node.call.effect or node.results):
-            for kind in (value.type for value in (*node.results, *node.writes)):
-                if isinstance(kind, ArrayType):
-                    total += 1 + sizes.estimate(kind.size)
-                elif isinstance(kind, ScalarType) and not kind.is_python:
-                    total += 1
-    return total
 
 
 def _ending(way: Exit, settings: Settings, resumer: _Resumer, work: float) -> Any:

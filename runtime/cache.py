@@ -33,8 +33,8 @@ class Entry(_dispatch.Entry):
 
     On a hit ``run(*inputs)`` returns ``(exit_index, *values)`` and ``exits[exit_index]`` ends the
     call; the hook is off for both. ``run=None`` means the plain function, with the hook watching
-    the frames beneath it if `watch`. An `idle` entry does no array work; while none follows from
-    its exits either, most of its calls go to the plain function.
+    the frames beneath it if `watch`. An `idle` entry gains less than a break costs; while no other
+    kind follows from its exits, most of its calls go to the plain function.
 
     The collector cannot see through a code object. So nothing here may hold the function's own
     code (keep ``code.replace()``), the function or its globals (ask for them as inputs).

@@ -105,7 +105,9 @@ def break_node(cx: Context, reason: GraphBreak, *, resumes: bool) -> Node:
         if programs.count(program) > 1 and not cx.path.is_under_library():  # modules nest
             raise Restart(program, f"it is recursive and {reason.why}")
     kept = [(frame, frame.variables, frame.stack) for frame in frames]
-    resumes = resumes and cx.path.handling is None
+    last = frames[-1]
+    in_a_builtins_loop = last.is_ours and last.program.flow.loops_around(last.index)
+    resumes = resumes and cx.path.handling is None and not in_a_builtins_loop
     return _departure(cx, kept, (), reason.why, resumes=resumes, cause=cause)
 
 

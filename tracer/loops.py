@@ -22,6 +22,7 @@ from framefuse.tracer.code.flow import Loop
 from framefuse.tracer.context import Context
 from framefuse.tracer.merge import Merger, Mismatch
 from framefuse.tracer.models import iteration
+from framefuse.tracer.recipes import check_iterator
 from framefuse.tracer.regions import next_serial
 from framefuse.tracer.signals import Fork, GraphBreak, LeaveToRaise, Restart
 from framefuse.tracer.state import Path
@@ -299,6 +300,7 @@ class Loops:
                     cursor, Field.REAL
                 ):
                     raise _CannotRoll("its body uses its iterator")
+                check_iterator(again.heap[cursor])
                 again.heap[cursor] = head.path.heap[cursor]
         return node, done
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -78,12 +78,27 @@ class Recipe:
         outputs: list[int],
     ) -> None:
         self._constants, self._steps, self._outputs = constants, steps, outputs
+        self._function: Callable[..., tuple[Any, ...]] | None = None
 
     def __call__(self, *leaves: Any) -> tuple[Any, ...]:
-        slots = [*leaves, *self._constants]
-        for function, arguments in self._steps:
-            slots.append(function(*[slots[index] for index in arguments]))
-        return tuple([slots[index] for index in self._outputs])
+        if self._function is None:
+            self._function = self._compile(len(leaves))
+        return self._function(*self._constants, *leaves)
+
+    def _compile(self, count: int) -> Callable[..., tuple[Any, ...]]:
+        """Slot k is the variable `vk`: the leaves, then the constants, then each step's result."""
+        given = count + len(self._constants)
+
+        def names(slots: Iterable[int]) -> str:
+            return "".join(f"v{slot}, " for slot in slots)
+
+        lines = [f"def build({names(range(count, given))}{names(range(count))}):"]
+        lines += [f" v{given + k} = f{k}({names(args)})" for k, (_, args) in enumerate(self._steps)]
+        lines.append(f" return ({names(self._outputs)})")
+        namespace: dict[str, Any] = {f"f{k}": step[0] for k, step in enumerate(self._steps)}
+        namespace["__name__"] = __name__
+        exec("\n".join(lines), namespace)
+        return namespace.pop("build")
 
     def only(self, leaves: Sequence[Any]) -> Any:
         return self(*leaves)[0]

@@ -266,7 +266,7 @@ def test_a_variable_deleted_after_a_break_is_freed(interruption):
     assert eager(f)(np.ones(3))
 
 
-def test_breaks_that_lead_to_no_array_work_are_mostly_left_to_the_interpreter():
+def test_breaks_that_lead_to_little_array_work_are_mostly_left_to_the_interpreter():
     def idle():
         return os.getpid() and framefuse.is_compiling()
 
@@ -276,4 +276,5 @@ def test_breaks_that_lead_to_no_array_work_are_mostly_left_to_the_interpreter():
 
     idle, working = eager(idle), eager(working)
     assert sum(idle() for _ in range(1000)) < 50
-    assert all(working(np.zeros(1)) for _ in range(1000))
+    assert all(working(np.zeros(50_000))[0] for _ in range(100))
+    assert sum(eager(working, dynamic=False)(np.zeros(1))[0] for _ in range(1000)) < 50

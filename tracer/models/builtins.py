@@ -307,6 +307,8 @@ def _message(cx: Context, error: Variable) -> Outcome:
 @models(str.join)
 def _join(cx: Context, separator: Variable, iterable: Variable) -> Outcome:
     found = items.known_items(cx, iterable)
+    if open_lists.is_open(cx, cx.resolve(iterable)):
+        return numeric.library_call(cx, str.join, (separator, iterable), {}, STRING)
     if found is None:
         return collect_first(cx, str.join, (separator, iterable), 1)
     return pure(cx, str.join, separator, Tuple(tuple(found)))

@@ -31,7 +31,7 @@ from framefuse.tracer.variables import (
 )
 
 MAX_INLINING_DEPTH = 64
-_MOST_RECURSIONS = 24  # calls of a function by itself, each after a new branch on data
+_MOST_RECURSIONS = 16  # calls of a function by itself, each after a new branch on data
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 # Library modules that only arrange the user's own code and data. The others are not entered.
 _GLUE = frozenset(

@@ -77,6 +77,8 @@ def collect_first(
 ) -> Outcome:
     """Make the call again once the iterable among its arguments has been run into a list."""
     iteration.require_iterable(cx, args[position])
+    if cx.class_of(args[position]) is list:  # there is nothing more to collect
+        items.sequence_items(cx, args[position])
     before, after = Tuple(tuple(args[:position])), Tuple(tuple(args[position + 1 :]))
     named = tables.new_dict(cx, kwargs or {})
     return inline_ours(cx, polyfills.with_items, function, args[position], before, after, named)

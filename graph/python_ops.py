@@ -6,7 +6,23 @@ another type or raise, these fail instead, and replay takes over.
 
 from __future__ import annotations
 
+from typing import Any
+
+import attrs
+import numpy as np
+
 from framefuse.graph.ops import Kind, define
+from framefuse.graph.types import ScalarType
+
+
+@attrs.frozen
+class _Word(ScalarType):
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint64)
+
+
+WORD = _Word(int)  # a Python int from 0 to 2**64 - 1. Unlike an INT it has no size.
 
 # On two ints. They fail if the result does not fit, or if a count or an exponent is negative.
 CHECKED_ADD = define("checked_add", Kind.SCALAR, can_fail=True)
@@ -16,6 +32,13 @@ CHECKED_LEFT_SHIFT = define("checked_left_shift", Kind.SCALAR, can_fail=True)
 CHECKED_POWER = define("checked_power", Kind.SCALAR, can_fail=True)
 # checked_floor_divide(a, b): b is not zero.
 CHECKED_FLOOR_DIVIDE = define("checked_floor_divide", Kind.SCALAR, can_fail=True)
+# integer_function(*ints, function=): "gcd", "lcm", "isqrt", "bit_length", "bit_count", or
+# "power_mod" for `pow(a, b, m)`.
+INTEGER_FUNCTION = define("integer_function", Kind.SCALAR, can_fail=True)
+# low_word(n): n % 2**64, as a WORD.
+LOW_WORD = define("low_word", Kind.SCALAR)
+# narrow(word): the same number as an INT.
+NARROW = define("narrow", Kind.SCALAR, can_fail=True)
 
 # float_to_int(x): truncates; fails on NaN and on what does not fit.
 FLOAT_TO_INT = define("float_to_int", Kind.SCALAR, can_fail=True)

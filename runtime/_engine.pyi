@@ -9,6 +9,8 @@ KIND_FLOAT: int
 KIND_COMPLEX: int
 KIND_SCALAR: int
 KIND_ARRAY: int
+KIND_WORD: int
+KIND_INPUT: int
 
 class Function:
     def __init__(

@@ -117,6 +117,7 @@ PyObject *box(const Format *format, ff_word word)
     case KIND_CONSTANT: return Py_NewRef(format->detail);
     case KIND_BOOL: return PyBool_FromLong(word.integer);
     case KIND_INT: return PyLong_FromLongLong(word.integer);
+    case KIND_WORD: return PyLong_FromUnsignedLongLong(word.integer);
     case KIND_FLOAT: return PyFloat_FromDouble(word.real);
     case KIND_COMPLEX: return PyComplex_FromDoubles(word.parts[0], word.parts[1]);
     case KIND_SCALAR: return box_scalar(dtype_of(format), word);
@@ -124,8 +125,10 @@ PyObject *box(const Format *format, ff_word word)
     }
 }
 
-PyObject *box_next(const Format *format, va_list *values)
+PyObject *box_next(const ff_frame *frame, const Format *format, va_list *values)
 {
+    if (format->kind == KIND_INPUT)
+        return Py_NewRef(frame->inputs[format->ndim]);
     ff_word word = {.parts = {0, 0}};
     Kind kind = format->kind;
     if (kind == KIND_SCALAR) {
@@ -138,6 +141,7 @@ PyObject *box_next(const Format *format, va_list *values)
         break;
     case KIND_BOOL:
     case KIND_INT:
+    case KIND_WORD:
         word.integer = va_arg(*values, int64_t);
         break;
     case KIND_FLOAT:
@@ -186,6 +190,8 @@ bool unbox(ff_frame *frame, const Format *format, PyObject *object, ff_word *wor
             return false;
         word->integer = PyLong_AsLongLongAndOverflow(object, &overflowed);
         return !overflowed;
+    case KIND_WORD:
+        return false;
     case KIND_FLOAT:
         if (!PyFloat_CheckExact(object))
             return false;

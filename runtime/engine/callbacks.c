@@ -98,7 +98,7 @@ int callback_call(ff_frame *frame, int site_index, int status, ff_word *results,
     va_list values;
     va_start(values, results);
     while (count < site->operands.count &&
-           (arguments[count] = box_next(site->operands.items[count], &values)))
+           (arguments[count] = box_next(frame, site->operands.items[count], &values)))
         count++;
     va_end(values);
     if (count == site->operands.count)
@@ -139,7 +139,7 @@ void callback_leave(ff_frame *frame, int site_index, int status, ...)
     va_list values;
     va_start(values, status);
     for (Py_ssize_t index = 0; items && index < total; index++) {
-        PyObject *item = index < count ? box_next(site->operands.items[index], &values)
+        PyObject *item = index < count ? box_next(frame, site->operands.items[index], &values)
                                        : Py_NewRef(PyTuple_GET_ITEM(frame->pending, index - count));
         if (item)
             PyTuple_SET_ITEM(items, index, item);

@@ -30,6 +30,8 @@ typedef enum {
     KIND_COMPLEX,
     KIND_SCALAR, /* the dtype of a NumPy scalar */
     KIND_ARRAY,  /* the dtype of a NumPy array */
+    KIND_WORD,   /* an int without a sign, which only native code makes */
+    KIND_INPUT,  /* the graph's input at the position `ndim`; native code passes nothing */
 } Kind;
 
 typedef struct {
@@ -95,6 +97,7 @@ enum { SPARE_BLOCKS = 8 };
 
 struct ff_frame {
     const Function *function;
+    PyObject *const *inputs;
     struct Job *job;         /* in the frame of a task */
     PyThreadState *detached; /* not NULL while the GIL is released */
     char *cells, *unused_cells;
@@ -186,7 +189,7 @@ int task_poll(struct Job *job);
 
 /* boxing.c */
 PyObject *box(const Format *format, ff_word word);
-PyObject *box_next(const Format *format, va_list *values);
+PyObject *box_next(const ff_frame *frame, const Format *format, va_list *values);
 bool unbox(ff_frame *frame, const Format *format, PyObject *object, ff_word *word);
 
 /* callbacks.c */

@@ -57,6 +57,7 @@ static PyObject *function_call(PyObject *callable, PyObject *const *arguments, s
         unboxed++;
     ff_store stores[self->deferral_count + 1];
     ff_stream streams[self->draw_count + 1];
+    frame.inputs = arguments;
     frame.stores = memset(stores, 0, sizeof stores);
     frame.streams = memset(streams, 0, sizeof streams);
     if (unboxed == count)
@@ -94,7 +95,8 @@ static bool parse_formats(Function *self, PyObject *formats)
         if (!PyArg_ParseTuple(PyTuple_GET_ITEM(formats, index), "iOip", &format->kind,
                               &format->detail, &format->ndim, &format->writeable))
             return false;
-        most_axes = Py_MAX(most_axes, format->ndim);
+        if (format->kind == KIND_ARRAY)
+            most_axes = Py_MAX(most_axes, format->ndim);
     }
     self->cell_size = sizeof(ff_cell) + 2 * most_axes * sizeof(int64_t);
     return true;

@@ -5,9 +5,11 @@
 enum {
     LEAST_CAPACITY = 16,
     ITEMS_PER_MISS = 8, /* moving so many items costs about as much as one call of Python */
+    MISSES_AFTER_SPILL = 256, /* Python may well need the object in every pass */
 };
 
 static PyTypeObject *deque_type;
+static PyObject *clear_name;
 static Format number_formats[FF_NUMBER_TYPES];
 
 int lists_init(void)
@@ -20,7 +22,7 @@ int lists_init(void)
     number_formats[FF_PYTHON_BOOL].kind = KIND_BOOL;
     number_formats[FF_PYTHON_INT].kind = KIND_INT;
     number_formats[FF_PYTHON_FLOAT].kind = KIND_FLOAT;
-    return deque_type ? 0 : -1;
+    return deque_type && (clear_name = PyUnicode_InternFromString("clear")) ? 0 : -1;
 }
 
 static bool unbox_number(PyObject *object, ff_number *number)
@@ -93,7 +95,7 @@ static ff_list *adopt(ff_cell *cell, int width)
         fits = unbox_item(PySequence_Fast_GET_ITEM(items, index), width,
                           &list->items[index * Py_MAX(width, 1)]);
     Py_XDECREF(items);
-    PyObject *cleared = fits ? PyObject_CallMethod(object, "clear", NULL) : NULL;
+    PyObject *cleared = fits ? PyObject_CallMethodNoArgs(object, clear_name) : NULL;
     if (cleared) {
         Py_DECREF(cleared);
         return list;
@@ -166,6 +168,7 @@ int list_spill(ff_cell *cell)
     }
     block_free(list);
     cell->data = NULL;
+    cell->misses = -MISSES_AFTER_SPILL;
     cell->storage = STORAGE_SHARED;
     return 0;
 }

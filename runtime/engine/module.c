@@ -49,7 +49,8 @@ PyMODINIT_FUNC PyInit__engine(void)
         PyModule_AddIntMacro(module, KIND_FLOAT) < 0 ||
         PyModule_AddIntMacro(module, KIND_COMPLEX) < 0 ||
         PyModule_AddIntMacro(module, KIND_SCALAR) < 0 ||
-        PyModule_AddIntMacro(module, KIND_ARRAY) < 0)
+        PyModule_AddIntMacro(module, KIND_ARRAY) < 0 || PyModule_AddIntMacro(module, KIND_WORD) < 0 ||
+        PyModule_AddIntMacro(module, KIND_INPUT) < 0)
         Py_CLEAR(module);
     return module;
 }

@@ -156,6 +156,64 @@ def test_masked_overflow_stays_native_and_other_overflow_does_not(hand_overs):
     assert hand_overs
 
 
+def test_ints_that_fill_64_bits_stay_native(hand_overs):
+    def mixed(state, rows, hashes):
+        full, total = 2**64 - 1, 0.0
+        for position, row in enumerate(rows):
+            state ^= (state << 13) & full
+            state ^= state >> 7
+            state = (state * 0x9E3779B97F4A7C15 + position) % 2**64
+            total += state / 2**64 + state % 10 + (state > 2**63) + (state & 0xFF)
+            hashed = 0xCBF29CE484222325
+            for byte in row:
+                hashed = ((hashed ^ int(byte)) * 0x100000001B3) & full
+            hashes[position] = hashed
+        return state, total, [state]
+
+    rows = np.arange(2000).reshape(100, 20).astype(np.uint8)
+    check(mixed, 2**62 + 1, rows, np.zeros(100, np.uint64), exact=True)
+    assert not hand_overs
+    check(mixed, -5, rows, np.zeros(100, np.uint64), exact=True, dynamic=True)
+    check(mixed, 5, rows, np.zeros(100, np.int64), raises=OverflowError)
+
+
+def test_a_product_that_is_reduced_at_once_stays_native(hand_overs):
+    def f(state, modulus, counts):
+        for _ in range(100):
+            state = (state * 6364136223846793005 + 7) % modulus
+            counts[state * state % 5] += 1
+        return state
+
+    for modulus in (2**61 - 1, -(2**62) + 3):
+        check(f, 3, modulus, np.zeros(5))
+    assert not hand_overs
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_nest_that_walks_down_columns_is_swapped(dynamic, generated):
+    def f(a, b, rows):
+        for j in range(1, a.shape[1]):
+            for i in range(1, rows):
+                b[i, j] = b[i - 1, j] / 2 + a[i, j - 1]
+
+    check(f, noise(70, 80), noise(70, 80), 70, exact=True, dynamic=dynamic)
+    assert VECTORS in generated()
+    check(f, noise(70, 80), noise(70, 80), 71, exact=True, dynamic=dynamic, raises=IndexError)
+    check_made(f, lambda: [noise(70, 80)] * 2 + [70], exact=True, dynamic=dynamic)
+
+
+def test_compile_time_does_not_depend_on_the_trip_count(generated):
+    @framefuse.compile(fullgraph=True)
+    def f(x, steps):
+        for _ in range(steps):
+            x[1:] = (x[1:] + x[:-1]) / 2
+
+    for steps in (100, 5000, 3, 0, 70):
+        f(noise(50), steps)
+    assert framefuse.stats().graphs == 2
+    assert generated().count("|= kernel") < 8
+
+
 def test_a_modulus_is_compared_exactly():
     def f(points, limit):
         inside = np.zeros(len(points), dtype=bool)

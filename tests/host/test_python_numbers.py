@@ -54,12 +54,12 @@ UNARY = [
     ),
     *(math.floor, math.ceil, math.trunc, math.isnan, math.isinf, math.isfinite, math.fabs),
     *(math.sqrt, math.exp, math.log, math.log1p, math.sin, math.acos, math.atanh, math.degrees),
-    *(math.frexp, cmath.phase),
+    *(math.frexp, math.isqrt, int.bit_length, int.bit_count, cmath.phase, cmath.exp),
 ]
 BINARY = [
     *(op.add, op.sub, op.mul, op.truediv, op.floordiv, op.mod, divmod, op.and_, op.or_, op.xor),
     *(op.eq, op.ne, op.lt, op.ge, op.rshift, min, max, complex),
-    *(math.atan2, math.copysign, math.fmod, math.log, math.pow),
+    *(math.atan2, math.copysign, math.fmod, math.log, math.pow, math.gcd, math.lcm, cmath.rect),
 ]
 EXPLOSIVE = [op.pow, op.lshift]  # only small right operands have a result that fits in memory
 
@@ -128,6 +128,11 @@ def test_unary(cls):
 )
 def test_binary(operands):
     compare_with_python(BINARY + EXPLOSIVE, *operands)
+
+
+def test_modular_power():
+    compare_with_python([pow], int, 2**40 + 3, int)
+    compare_with_python([pow], 3, int, 2**61 - 1)
 
 
 @pytest.mark.parametrize("step", [int, 1, 3, -2])

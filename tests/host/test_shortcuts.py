@@ -143,12 +143,16 @@ DRAWS = {
     np.random.default_rng: """
         random() integers(9) integers(-5,i+1) integers(2**40) standard_normal() normal(x,scale=2)
         uniform(-1,x) exponential(x) standard_exponential() poisson(20*x) laplace() logistic()
-        gumbel() lognormal() gamma(x) beta(x,2) chisquare(3) standard_t(4) geometric(0.3)
+        choice(7) choice(scales) choice(4,p=scales[:4]/scales[:4].sum()) normal(size=3)[2]
+        integers(0,9,(2,i+1))[1,i] random(2)[1] gumbel() lognormal()
+        gamma(x) beta(x,2) chisquare(3) standard_t(4) geometric(0.3)
         """,
     np.random.RandomState: """
         rand() random() random_sample() randint(9) randint(-5,i+1) randint(2**40) randn()
         normal(x,2) standard_normal() uniform(-1,x) exponential(x) standard_exponential()
-        poisson(20*x) laplace() logistic() gumbel() lognormal()
+        poisson(20*x) laplace() logistic() gumbel() lognormal() choice(7) choice(scales[::2])
+        choice(scales[:2],p=scales[:2]/scales[:2].sum()) randn(3)[2] rand(2,2)[1,0]
+        randint(0,9,5)[4]
         """,
     random.Random: """
         random() uniform(-1,2) randint(1,i+1) randrange(8) randrange(-3,9) expovariate(2)
@@ -183,7 +187,7 @@ def test_draws_mix_with_seeding_and_whole_arrays():
         for position, scale in enumerate(scales):
             total += np.random.normal(0, scale)
             if position % 50 == 0:
-                total += np.random.randn(3)[0]
+                total += np.random.randn(1001)[0]
                 np.random.seed(position) if position == 100 else None
         return total
 

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from framefuse.backends.c.host.writer import INDEX, FloatErrors, Writer, c_type, dtype_of
+from framefuse.backends.c.host.writer import (
+    CELL,
+    INDEX,
+    FloatErrors,
+    Variable,
+    Writer,
+    c_type,
+    dtype_of,
+)
 from framefuse.graph import sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import Symbol
@@ -48,14 +56,21 @@ def _is_real(scalar: Any) -> bool:
     return dtype_of(scalar).char in "fd"
 
 
-def unpack(out: Writer, values: Sequence[Value], words: str) -> None:
-    """Define values from an array of `ff_word`, and bind their symbols."""
+def unpack(out: Writer, values: Sequence[Value], words: str, *, in_place: bool = False) -> None:
+    """Define values from an array of `ff_word`, and bind their symbols.
+
+    in_place: arrays and objects get no variables, and are read from the words at each use.
+    """
     for position, value in enumerate(values):
         word = f"{words}[{position}]"
         if not isinstance(value.type, ScalarType):
-            cell = out.define_cell(value, f"{word}.cell")
+            if in_place:
+                out.scope["cell", value] = Variable(f"{word}.cell", CELL)
+            cell = out.cell(value) if in_place else out.define_cell(value, f"{word}.cell")
             if isinstance(value.type, ArrayType):
-                if not out.knows(value):
+                if in_place:
+                    out.scope[value] = Variable(f"(({c_type(value)}){cell}->data)", c_type(value))
+                elif not out.knows(value):
                     out.define(value, f"({c_type(value)}){cell}->data")
                 for axis, size in enumerate(value.sizes()):
                     out.bind(size, f"{cell}->dims[{axis}]")
@@ -66,7 +81,7 @@ def unpack(out: Writer, values: Sequence[Value], words: str) -> None:
 
 
 def _leave(out: Writer, target: Any, operands: Sequence[Any]) -> None:
-    site = out.program.sites.add(target, operands)
+    site, operands = out.program.sites.add_way_out(target, operands)
     if out.mode.float_errors is FloatErrors.FLAGS:
         out.line("status |= ff_take_float_errors();")
     out.line(f"ff_engine->leave(frame, {site}, status{_arguments(out, operands)});")

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from framefuse.backends.c import kernels
+from framefuse.backends.c.blas import plan_beside_blas
 from framefuse.backends.c.host import nodes
 from framefuse.backends.c.host.interchange import interchange_loops
 from framefuse.backends.c.host.program import ENTRY, Program
+from framefuse.backends.c.host.simplify import simplify
 from framefuse.backends.c.rows import share_out_rows
-from framefuse.backends.plan.planner import plan
 from framefuse.backends.plan.target import Target
 from framefuse.graph import ops
 from framefuse.graph.ir import Graph, Node, Value
@@ -28,10 +29,11 @@ config.watch("num_threads", lambda _: _engine.set_thread_count(cpu.thread_count(
 
 
 def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, ...]]:
-    planned = plan(graph, Target(supports=_supports))
+    planned = plan_beside_blas(graph, Target(supports=_supports))
+    simplify(planned, graph)
     interchange_loops(planned)
     share_out_rows(planned)
-    program = Program(planned, graph, timed=logs.listener() is not None)
+    program = Program(planned, timed=logs.listener() is not None)
     nodes.write_entry(program)
     units = program.units(cpu.usable_cores())
     logs.log("output_code", "%s:\n%s", graph.name, "\n".join(units))

@@ -46,7 +46,7 @@ def _is_cheap(node: Node) -> bool:
 
 
 def _has_branch(out: Writer, node: Node) -> bool:
-    may_fail = node.on_error is not None and not out.is_unchecked(node)
+    may_fail = node.on_error is not None and not out.is_settled(node)
     return may_fail or node in out.program.float_checks or "warn_overflow" in node.kwargs
 
 

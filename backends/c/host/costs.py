@@ -13,6 +13,7 @@ from framefuse.graph.sizes import Size
 
 FUEL = 1 << 16  # as in the engine: the work between two polls
 _COSTS = {python_ops.LIBM: 20, ops.CALL: 100}
+_MOST_OVERCOUNTED = 2048  # a bound may be far above the work, and polls are not free
 _USUAL_PASSES = 16  # of a loop whose trip count is not known in advance
 
 
@@ -37,13 +38,15 @@ def _points(loop: kernel_ir.Kernel | kernel_ir.Loop) -> Size:
 def fixed_cost(node: Node) -> int | None:
     """A small bound on a node's work, or None if it has to count its work as it runs."""
     if node.op in (plan_ops.KERNEL, ops.MATMUL):
-        bound = interval(array_work(node)).high
-    elif node.op is ops.LOOP:
-        count = trips(node)
-        bound = FUEL + 1 if count is None else max(interval(count).high, 0) * pass_cost(node.region)
-    else:
+        work = array_work(node)
+    elif node.op is not ops.LOOP:
         return _own_cost(node) if node.region is None else pass_cost(node.region)
-    return int(bound) if bound <= FUEL else None
+    elif (count := trips(node)) is not None:
+        work = count * pass_cost(node.region)
+    else:
+        return None
+    bound = max(interval(work).high, 0)
+    return int(bound) if bound <= (FUEL if isinstance(work, int) else _MOST_OVERCOUNTED) else None
 
 
 def pass_cost(region: Region | None) -> int:

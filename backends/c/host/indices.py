@@ -11,7 +11,7 @@ from framefuse.graph.sizes import Condition
 
 def write_check(out: Writer, node: Node) -> None:
     (condition,) = node.args
-    if out.is_unchecked(node):
+    if out.is_settled(node):
         return
     if not isinstance(condition, Condition):
         fail_if(out, node, f"!{out.scalar(condition)}")

@@ -36,6 +36,12 @@ class Lifetimes:
             value = self.views[value].args[0]
         return value
 
+    def surround(self, loop: Node, nodes: list[Node]) -> None:
+        """For new nodes that stand for a loop in which no array is made, and release nothing."""
+        alive = self.at_label[loop.label]
+        self.before.update(dict.fromkeys(nodes, alive))
+        self.after.update(dict.fromkeys(nodes, alive))
+
     def _place(self, nodes: list[Node]) -> None:
         self.views = {node.result: node for node in nodes if node.op.kind is ops.Kind.VIEW}
         passing = (node for node in nodes if node.op in (ops.CALL, ops.JUMP, ops.LOOP))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from framefuse.backends.c.host import control, costs, dependence, passes
+from framefuse.backends.c.host import control, costs, dependence, nests, passes
 from framefuse.backends.c.host.assumptions import Assumptions, strongest
 from framefuse.backends.c.host.writer import INDEX, Mode, Writer, declaration
 from framefuse.backends.plan import ops as plan_ops
@@ -37,8 +37,10 @@ class _Sharing:
 def write_loop(out: Writer, loop: Node) -> None:
     assert loop.region is not None
     lifetimes = out.program.lifetimes
-    sharing = _plan_sharing(out, loop)
-    if sharing is not None:
+    if (swap := nests.plan_swap(out, loop)) is not None:
+        _write_swapped(out, loop, swap)
+        return
+    if (sharing := _plan_sharing(out, loop)) is not None:
         _write_shared(out, loop, sharing)
         return
     results = control.declare(out, loop.results)
@@ -56,6 +58,21 @@ def write_loop(out: Writer, loop: Node) -> None:
                 out, carried.values, results, frozenset(lifetimes.held).intersection(carried.values)
             )
     out.scope.update(results.variables)
+
+
+def _write_swapped(out: Writer, loop: Node, swap: nests.Swap) -> None:
+    tests = _tests(out, swap.assumed, swap.independence)
+    with out.block(f"if ({' && '.join(tests) or 1})", assumed=swap.assumed):
+        for node in swap.nodes:
+            out.write_node(out, node)
+    if tests:
+        with out.block("else", may_share=False, plain=True):
+            write_loop(out, loop)
+
+
+def _tests(out: Writer, assumed: Assumptions, independence: dependence.Independence) -> list[str]:
+    conditions = strongest([*assumed.conditions, *independence.conditions])
+    return [*map(out.condition, conditions), *passes.apart(out, independence)]
 
 
 def _plan_sharing(out: Writer, loop: Node) -> _Sharing | None:
@@ -77,7 +94,7 @@ def _plan_sharing(out: Writer, loop: Node) -> _Sharing | None:
     independence = dependence.prove_independent(loop, views, may_alias, out.knows, assumed.simplify)
     if independence is None:
         return _in_order(loop, "one pass may write an element that another pass uses")
-    checks = {node for node in nodes if node.on_error} - assumed.settled - out.program.unchecked
+    checks = {node for node in nodes if node.on_error} - assumed.settled
     saved = independence.written if checks else None
     surplus = work - _LEAST_SHARED_WORK - _COPY_COST * sum(array.type.size for array in saved or ())
     if not all(map(_is_dense, saved or ())) or not _may_reach(out, surplus):
@@ -106,19 +123,18 @@ def _is_dense(array: Value) -> bool:
 
 
 def _write_shared(out: Writer, loop: Node, sharing: _Sharing) -> None:
-    conditions = strongest([*sharing.assumed.conditions, *sharing.independence.conditions])
-    tests = [*map(out.condition, conditions), *passes.apart(out, sharing.independence)]
+    tests = _tests(out, sharing.assumed, sharing.independence)
     is_worthwhile = f"{out.size(sharing.surplus)} >= 0"
     if sharing.saved is not None:
         tests.append(is_worthwhile)
     done = out.local("done", "int", "0").name
     with out.block(f"if ({' && '.join(tests) or 1})"):
-        task, captured = _define_task(out, loop, sharing.assumed)
+        task, grain, captured = _define_task(out, loop, sharing.assumed)
         out.spend(out.size(sharing.surplus + _LEAST_SHARED_WORK))
         count = out.scalar(loop.args[0])
-        most = f"ff_size_min({count}, {_CHUNKS_PER_THREAD} * ff_thread_count())"
+        most = f"ff_size_clamp({count} / {grain}, 1, {_CHUNKS_PER_THREAD} * ff_thread_count())"
         chunks = out.local("chunks", INDEX, f"{is_worthwhile} ? {most} : 1").name
-        out.line(f"struct {task} shared = {{{', '.join([count, chunks, *captured])}}};")
+        out.line(f"struct {task} shared = {{{', '.join([count, str(grain), chunks, *captured])}}};")
         spans = [
             f"{out.name(a)}, {out.size(a.type.size * a.type.dtype.itemsize)}"
             for a in sharing.saved or ()
@@ -139,21 +155,25 @@ def _write_shared(out: Writer, loop: Node, sharing: _Sharing) -> None:
             write_loop(out, loop)
 
 
-def _define_task(out: Writer, loop: Node, assumed: Assumptions) -> tuple[str, list[str]]:
-    """Its name, and the variables that it needs."""
+def _define_task(out: Writer, loop: Node, assumed: Assumptions) -> tuple[str, int, list[str]]:
+    """Its name, the passes that a chunk is a multiple of, and the variables that it needs."""
     assert loop.region is not None
     name, task = out.program.fresh("task"), Writer(out.program, out.write_node, parent=out)
     task.mode = Mode(assumed=assumed, in_task=True, may_share=False)
-    task.define(loop.region.params[0], "ff_share(shared->passes, shared->chunks, chunk)")
-    end = task.local("end", INDEX, "ff_share(shared->passes, shared->chunks, chunk + 1)")
-    passes.write_passes(task, loop, control.declare(task, ()), end.name)
+    task.define(
+        loop.region.params[0], "ff_share(shared->passes, shared->grain, shared->chunks, chunk)"
+    )
+    end = task.local(
+        "end", INDEX, "ff_share(shared->passes, shared->grain, shared->chunks, chunk + 1)"
+    )
+    grain = passes.write_passes(task, loop, control.declare(task, ()), end.name)
     roots = {out.scope[root] for root in _sole_pointers(out, task)}
     members = "".join(
         f" {variable.c_type}{'restrict' * (variable in roots)} {variable.name};"
         for variable in task.captured
     )
     lines = [
-        f"struct {name} {{ {INDEX} passes, chunks;{members} }};",
+        f"struct {name} {{ {INDEX} passes, grain, chunks;{members} }};",
         f"static int {name}(ff_frame *frame, struct {name} *restrict shared, {INDEX} chunk) {{",
         *(f"  {declaration(variable)} = shared->{variable.name};" for variable in task.captured),
         "  int status = 0;",
@@ -163,7 +183,7 @@ def _define_task(out: Writer, loop: Node, assumed: Assumptions) -> tuple[str, li
         "}",
     ]
     out.program.definitions.append("\n".join([*lines, ""]))
-    return name, [variable.name for variable in task.captured]
+    return name, grain, [variable.name for variable in task.captured]
 
 
 def _sole_pointers(out: Writer, task: Writer) -> list[Value]:

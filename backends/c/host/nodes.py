@@ -43,7 +43,10 @@ _WRITERS: dict[ops.Op | ops.Kind, Callable[[Writer, Node], None]] = {
 def write_node(out: Writer, node: Node) -> None:
     stopwatch = None if out.mode.in_task or out.mode.in_vectors else out.program.stopwatch
     with stopwatch.timing(node, out.line) if stopwatch else contextlib.nullcontext():
-        (_WRITERS.get(node.op) or _WRITERS[node.op.kind])(out, node)
+        if node in out.scope:  # it has been computed ahead
+            out.scope[node]()
+        else:
+            (_WRITERS.get(node.op) or _WRITERS[node.op.kind])(out, node)
     if not node.ends_region:
         lifetimes = out.program.lifetimes
         alive = lifetimes.before[node] if node.label is None else lifetimes.at_label[node.label]
@@ -66,7 +69,7 @@ def write_entry(program: Program) -> None:
     if program.stopwatch:
         program.definitions.append(program.stopwatch.definitions)
         out.line(program.stopwatch.START)
-    boundary.unpack(out, inputs, "inputs")
+    boundary.unpack(out, inputs, "inputs", in_place=program.has_many_inputs_and_no_loop)
     out.region(program.graph.body, frozenset())
     lines = [
         f"static __attribute__((noinline)) int run({', '.join(parameters)}) {{",

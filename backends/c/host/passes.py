@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import attrs
 
-from framefuse.backends.c.host import costs, dependence, float_checks, ranges, vectors
+from framefuse.backends.c.host import costs, dependence, float_checks, ranges, strips, vectors
 from framefuse.backends.c.host.assumptions import Assumptions, strongest
 from framefuse.backends.c.host.control import Landing
+from framefuse.backends.c.host.lanes import Unsuited
 from framefuse.backends.c.host.writer import INDEX, FloatErrors, Writer
 from framefuse.graph import ops, sizes
 from framefuse.graph.intervals import Interval, interval
@@ -14,55 +20,151 @@ from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import Condition
 
 _MOST_UNPOLLED = 30  # operations for each element of an array
+_LONGEST_ARRAY = 2**40
 _FEWEST_WATCHED = 100  # operations that pay for clearing and reading the flags
 
 
-def write_passes(out: Writer, loop: Node, landing: Landing, end: str) -> None:
-    """From the counter's present value up to `end`, which is empty for no limit."""
+def write_passes(out: Writer, loop: Node, landing: Landing, end: str) -> int:
+    """From the counter's present value up to `end`, which is empty for no limit.
+
+    Returns how many passes run as one strip.
+    """
     assert loop.region is not None
-    if out.mode.float_errors is FloatErrors.TESTED and _flags_tell(out, loop):
-        out.line("ff_clear_float_errors();")
-        with out.changed(float_errors=FloatErrors.FLAGS):
-            write_passes(out, loop, landing, end)
-        out.line("status |= ff_take_float_errors();")
-        return
-    calls = any(node.op is ops.CALL for node in loop.region.walk())
-    if out.mode.plain or not end or calls or not vectors.is_innermost(loop):
-        _write_polled(out, loop, landing, end)
-        return
     own_symbol = ranges.counter(loop)
 
-    def is_fixed(symbol: sizes.Symbol) -> bool:
-        return out.knows(symbol) and symbol is not own_symbol and symbol not in landing.variables
+    knows = out.present_knowledge()
 
+    def is_fixed(symbol: sizes.Symbol) -> bool:
+        return knows(symbol) and symbol is not own_symbol and symbol not in landing.variables
+
+    calls = any(node.op is ops.CALL for node in loop.region.walk())
+    is_optimised = bool(end) and not calls and not out.mode.plain
+    is_innermost = is_optimised and vectors.is_innermost(loop)
+    has_strips = is_optimised and strips.is_promising(loop)
+    if not is_innermost and not has_strips:
+        with _watching_flags(out, loop):
+            _write_polled(out, loop, landing, end)
+        return 1
     assumed = Assumptions(loop, is_fixed, by_pass=True, given=out.mode.assumed)
+    is_vector = is_innermost and vectors.suits_vectors(out, loop, assumed)
     independence = None
-    if vectors.suits_vectors(out, loop, assumed):
+    if is_vector or (has_strips and dependence.is_closed(loop)):
         views, may_alias = out.program.lifetimes.views, out.program.aliases.may_alias
         independence = dependence.prove_independent(
             loop, views, may_alias, is_fixed, assumed.simplify
         )
-    if independence is None and _has_inner_loop(loop):
-        _write_polled(out, loop, landing, end)
-        return
-    conditions = strongest(
-        [*assumed.conditions, *(independence.conditions if independence else ())]
-    )
-    limits = [each for each in conditions if own_symbol in sizes.symbols(each.size)]
-    tests = [out.condition(each) for each in conditions if each not in limits]
-    tests += apart(out, independence) if independence else []
+    is_vector = is_vector and independence is not None
+    if has_strips and not is_vector:
+        with contextlib.suppress(Unsuited), out.attempt():
+            strip = functools.partial(strips.Strip, out, loop, is_fixed, independence is not None)
+            _write_in_strips(out, loop, landing, end, _Version(assumed, independence), strip)
+            return strips.length(loop)
+    with _watching_flags(out, loop):
+        if is_vector or not _has_inner_loop(loop):
+            version = _Version(assumed, independence if is_vector else None)
+            _write_versions(out, loop, landing, end, version)
+        else:
+            _write_polled(out, loop, landing, end)
+    return 1
+
+
+@attrs.frozen
+class _Version:
+    """What the fast version of a loop takes for granted."""
+
+    assumed: Assumptions
+    independence: dependence.Independence | None
+
+    def requirements(self, out: Writer, loop: Node) -> tuple[list[Condition], list[str]]:
+        """The conditions that limit its passes, and tests for all else."""
+        extra = self.independence.conditions if self.independence else ()
+        conditions = strongest([*self.assumed.conditions, *extra])
+        limits = [each for each in conditions if ranges.counter(loop) in sizes.symbols(each.size)]
+        tests = [out.condition(each) for each in conditions if each not in limits]
+        return limits, tests + (apart(out, self.independence) if self.independence else [])
+
+
+def _write_versions(out: Writer, loop: Node, landing: Landing, end: str, fast: _Version) -> None:
+    (limits, tests), vector = fast.requirements(out, loop), fast.independence is not None
+    is_sweep = any(_keeps_within_an_array(limit, ranges.counter(loop)) for limit in limits)
     if not limits and not tests:
-        with out.block(assumed=assumed):
-            _write_polled(out, loop, landing, end, vector=independence is not None)
+        with out.block(assumed=fast.assumed):
+            _write_polled(out, loop, landing, end, vector=vector)
         return
-    position = out.name(own_symbol)
-    first, last = _fast_range(out, limits, own_symbol, end)
+    if out.mode.in_loop and not vector and _has_length_from_data(loop):
+        # Such rows tend to be short, so that finding the range would cost more than it saves.
+        tests += map(out.condition, _over_all_passes(limits, loop))
+        with out.block(
+            f"if (__builtin_expect({' && '.join(tests) or 1}, 1))", assumed=fast.assumed
+        ):
+            _write_polled(out, loop, landing, end, is_sweep=is_sweep)
+        with out.block("else"):
+            _write_polled(out, loop, landing, end)
+        return
+    position = out.name(ranges.counter(loop))
+    first, last = _fast_range(out, limits, ranges.counter(loop), end)
     with out.block("for (;;)"):
-        with out.block(f"if ({' && '.join([f'{position} == {first}', *tests])})", assumed=assumed):
-            _write_polled(out, loop, landing, last, vector=independence is not None)
+        applies = " && ".join([f"{position} == {first}", *tests])
+        with out.block(f"if ({applies})", assumed=fast.assumed):
+            _write_polled(out, loop, landing, last, vector=vector)
         out.line(f"if (__builtin_expect({position} >= {end}, 1)) break;")
         stop = out.local("stop", INDEX, f"{position} < {first} ? {first} : {end}").name
         _write_polled(out, loop, landing, stop)
+
+
+def _keeps_within_an_array(limit: Condition, counter: sizes.Symbol) -> bool:
+    """Whether it bounds the counter from above, and not merely to prevent overflow."""
+    slope, rest = sizes.split_linear(limit.size, counter)  # type: ignore[misc]
+    return slope < 0 and getattr(rest, "constant", rest) < _LONGEST_ARRAY  # type: ignore[operator]
+
+
+def _has_length_from_data(loop: Node) -> bool:
+    count = costs.trips(loop)
+    assert count is not None
+    return any(s.hint is None and s.upper is None for s in sizes.symbols(count))
+
+
+def _over_all_passes(limits: list[Condition], loop: Node) -> list[Condition]:
+    last = ranges.last_pass(loop)
+    lines: list[Any] = [sizes.split_linear(limit.size, ranges.counter(loop)) for limit in limits]
+    return strongest([Condition(min(slope, 0) * last + rest, ">=") for slope, rest in lines])
+
+
+def _write_in_strips(
+    out: Writer,
+    loop: Node,
+    landing: Landing,
+    end: str,
+    fast: _Version,
+    strip: Callable[[], strips.Strip],
+) -> None:
+    limits, tests = fast.requirements(out, loop)
+    position = out.name(ranges.counter(loop))
+    first, last = _fast_range(out, limits, ranges.counter(loop), end)
+    tests += [f"{position} >= {first}", f"{last} - {first} >= {strips.length(loop)}"]
+    with out.block("for (;;)", may_share=False):
+        stop = out.local("stop", INDEX, f"{position} < {first} ? {first} : {end}").name
+        with out.block(f"if ({' && '.join(tests)})", assumed=fast.assumed):
+            if out.mode.float_errors is FloatErrors.FLAGS:
+                out.line("status |= ff_take_float_errors();")
+            with out.changed(float_errors=FloatErrors.TESTED):
+                if not strip().write(last, stop, lambda: _write_body(out, loop, landing)):
+                    raise Unsuited
+            out.line("ff_clear_float_errors();")
+        out.line(f"if (__builtin_expect({position} >= {end}, 1)) break;")
+        with out.changed(plain=isinstance(costs.trips(loop), int)):
+            _write_polled(out, loop, landing, stop)
+
+
+@contextlib.contextmanager
+def _watching_flags(out: Writer, loop: Node) -> Iterator[None]:
+    if out.mode.float_errors is not FloatErrors.TESTED or not _flags_tell(out, loop):
+        yield
+        return
+    out.line("ff_clear_float_errors();")
+    with out.changed(float_errors=FloatErrors.FLAGS):
+        yield
+    out.line("status |= ff_take_float_errors();")
 
 
 def _fast_range(
@@ -102,7 +204,13 @@ def _flags_tell(out: Writer, loop: Node) -> bool:
 
 
 def _write_polled(
-    out: Writer, loop: Node, landing: Landing, end: str, *, vector: bool = False
+    out: Writer,
+    loop: Node,
+    landing: Landing,
+    end: str,
+    *,
+    vector: bool = False,
+    is_sweep: bool = False,
 ) -> None:
     position, cost = out.name(ranges.counter(loop)), costs.pass_cost(loop.region)
     count = costs.trips(loop)
@@ -111,7 +219,7 @@ def _write_polled(
         write(out, loop, landing, end)
     elif count is None or dependence.leaves_early(loop) or (_has_inner_loop(loop) and not vector):
         _write_loop(out, loop, landing, end, cost)
-    elif cost <= _MOST_UNPOLLED and _is_one_sweep(count, out.program.extents):
+    elif cost <= _MOST_UNPOLLED and (is_sweep or _is_one_sweep(count, out.program.extents)):
         out.spend(f"({end} - {position}) * {cost}")
         write(out, loop, landing, end)
     else:

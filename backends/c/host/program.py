@@ -7,15 +7,18 @@ import itertools
 from collections import defaultdict
 from pathlib import Path
 
+import attrs
+
 from framefuse import runtime
 from framefuse.backends.c import kernels
 from framefuse.backends.c.host import counters
 from framefuse.backends.c.host.float_checks import find_float_checks
 from framefuse.backends.c.host.lifetimes import Lifetimes
+from framefuse.backends.c.host.simplify import find_users
 from framefuse.backends.c.host.sites import Sites
 from framefuse.backends.c.host.stopwatch import Stopwatch
-from framefuse.backends.c.host.wraparound import may_wrap
 from framefuse.backends.plan.kernel import Kernel
+from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import ops, sizes
 from framefuse.graph.aliases import ANYTHING, Aliases
 from framefuse.graph.ir import Graph, Node, Value
@@ -25,13 +28,15 @@ from framefuse.graph.types import ArrayType
 ENTRY = "framefuse_entry"
 _INDEXING = (ops.LOAD, ops.STORE, ops.VIEW)
 _UNNAMED = "unnamed_kernel"
+# The compiler's time grows faster than a function does. With more kernels or inputs than these,
+# none is inlined or marked `restrict`.
+_MOST_INLINED, _MOST_INLINED_IN_LOOPS, _MOST_RESTRICTED = 16, 100, 48
 _SHORTEST_UNIT = 6000  # characters that are worth another run of the compiler
 
 
 class Program:
-    def __init__(self, graph: Graph, traced: Graph, *, timed: bool = False) -> None:
+    def __init__(self, graph: Graph, *, timed: bool = False) -> None:
         self.graph = graph
-        self.unchecked = may_wrap(graph, traced, self.users) | counters.cannot_overflow(graph)
         self.has_scalar_accesses = any(node.op is ops.STORE for node in graph.nodes)
         self.extents = counters.extents(graph)
         self.lifetimes = Lifetimes(graph)
@@ -39,6 +44,7 @@ class Program:
         self.sites = Sites(graph.inputs)
         self.stopwatch = Stopwatch(graph) if timed else None
         self.definitions: list[str] = []
+        self._kernel_count = sum(node.op is KERNEL for node in graph.nodes)
         self._rendered: dict[tuple[Kernel, bool], kernels.KernelCode] = {}
         self._kernel_names: dict[str, str] = {}  # by source
         self._outlined: list[str] = []
@@ -53,13 +59,7 @@ class Program:
 
     @functools.cached_property
     def users(self) -> dict[Value, list[Node]]:
-        """The nodes that read each value, checkpoints included."""
-        users = defaultdict(list)
-        for node in self.graph.body.walk():
-            for user in filter(None, (node, node.on_error)):
-                for value in user.operands():
-                    users[value].append(user)
-        return users
+        return find_users(self.graph)
 
     @functools.cached_property
     def guarded_indices(self) -> dict[Node, Apply]:
@@ -88,21 +88,34 @@ class Program:
         results = (value for node in nodes if node.call for value in node.results)
         foreign = [value for value in results if isinstance(value.type, ArrayType)]
         roots = [value for value in self.graph.inputs if isinstance(value.type, ArrayType)]
+        roots = roots if len(self.graph.inputs) <= _MOST_RESTRICTED else []
         roots += [node.result for node in nodes if node.op is ops.EMPTY]
         shared = self.graph.overlapping.union(*map(self.aliases.roots, foreign))
         return set() if ANYTHING in shared else set(roots) - shared
+
+    @property
+    def has_many_inputs_and_no_loop(self) -> bool:
+        """Variables for them all would then only slow the compiler down."""
+        is_many = len(self.graph.inputs) > _MOST_RESTRICTED
+        return is_many and not any(node.op is ops.LOOP for node in self.graph.nodes)
 
     @property
     def cell_count(self) -> int:
         """The most cells in use at once. A view's cell keeps one more alive, that of its base."""
         return len(self.graph.inputs) + 2 * (len(self.lifetimes.held) + self.sites.most_held)
 
-    def kernel(self, kernel: Kernel, *, serial: bool) -> tuple[str, kernels.KernelCode]:
+    def kernel(
+        self, kernel: Kernel, *, serial: bool, repeated: bool
+    ) -> tuple[str, kernels.KernelCode]:
         """The name and code of a kernel. It is defined on first use, and equal ones only once."""
         if (kernel, serial) not in self._rendered:
             code = kernels.render_kernel(kernel, _UNNAMED, serial=serial, exported=True)
             self._rendered[kernel, serial] = code
         code = self._rendered[kernel, serial]
+        if code.inline and self._kernel_count > (
+            _MOST_INLINED_IN_LOOPS if repeated else _MOST_INLINED
+        ):
+            code = _out_of_line(code)
         if code.source not in self._kernel_names:
             name = self._kernel_names[code.source] = self.fresh("kernel")
             declared = code.source if code.inline else code.prototype
@@ -119,6 +132,13 @@ class Program:
         for source in sorted(self._outlined, key=len, reverse=True):
             bodies[bodies.index(min(bodies, key=len))] += "\n" + source
         return ["\n".join([_abi(), kernels.prelude(body), body]) for body in bodies if body]
+
+
+def _out_of_line(code: kernels.KernelCode) -> kernels.KernelCode:
+    header = code.prototype.removesuffix(";")
+    outlined = header.replace("FF_INLINE", '__attribute__((visibility("hidden"), noinline))')
+    source = code.source.replace(header, outlined)
+    return attrs.evolve(code, source=source, prototype=f"{outlined};", inline=False)
 
 
 @functools.cache

@@ -20,6 +20,13 @@ def counter(loop: Node) -> Symbol:
     return loop.region.params[0].size
 
 
+def last_pass(loop: Node) -> Size:
+    """Of a counted loop that has any."""
+    count = costs.trips(loop)
+    assert count is not None
+    return _if_positive(count) - 1
+
+
 def walk_with_extents(node: Node, extents: Extents) -> Iterator[tuple[Node, Extents]]:
     """The nodes inside one, each with the ranges of the counters around it."""
     assert node.region is not None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from framefuse.backends.c import kernels
+from framefuse.backends.c.host import wraparound
 from framefuse.backends.c.host.boundary import fail_if
 from framefuse.backends.c.host.float_checks import FloatCheck
 from framefuse.backends.c.host.writer import FloatErrors, Writer, dtype_of
@@ -30,10 +31,14 @@ CHECKED: dict[Op, str] = {
     python_ops.CHECKED_LEFT_SHIFT: "ff_python_left_shift",
     python_ops.CHECKED_POWER: "ff_python_power",
     python_ops.CHECKED_FLOOR_DIVIDE: "ff_python_floor_divide",
+    python_ops.NARROW: "ff_python_narrow",
+    python_ops.INTEGER_FUNCTION: "ff_python_{function}",
     python_ops.FLOAT_TO_INT: "ff_python_truncate",
     python_ops.EXACT_FLOAT: "ff_python_exact_float",
 }
 TOTAL: dict[Op, str] = {
+    python_ops.LOW_WORD: "(uint64_t)",
+    wraparound.MULTIPLY_MODULO: "ff_python_multiply_modulo",
     python_ops.EXACT_DIFFERENCE: "ff_python_exact_difference",
     python_ops.COMPLEX_DIVIDE: "ff_python_complex_divide",
     python_ops.REAL_OVER_COMPLEX: "ff_python_real_over_complex",
@@ -61,8 +66,13 @@ def write_elementwise(out: Writer, node: Node) -> None:
     if result.type == INT and node.op.name in ("floor_divide", "remainder"):
         out.define(result, _divide(node, *operands))
         return
+    if node.op is ops.WHERE and result.type.dtype.char in "fd":
+        out.define(result, "{} ? {} : {}".format(*operands))  # may become a minimum or a maximum
+        return
     dtypes, warns = list(map(dtype_of, node.args)), node.kwargs.get("warn_overflow", False)
     code = kernels.expression(node.op, operands, dtypes, result.type.dtype, warn_overflow=warns)
+    if node.op.name == "power" and result.type.dtype == _FLOAT64:
+        code = _cheap_power(operands[0], node.args[1]) or code
     if warns and out.mode.in_vectors:
         code = re.sub(r"^ff_checked_(?=add|subtract)", "ff_branchless_", code)
     out.define(result, code)
@@ -71,6 +81,14 @@ def write_elementwise(out: Writer, node: Node) -> None:
             _write_float_check(out, node, check)
         elif out.mode.float_errors is FloatErrors.SUSPECTED:
             _write_suspicion(out, node, check)
+
+
+def _cheap_power(base: str, exponent: Any) -> str | None:
+    if isinstance(exponent, Value) or exponent not in _POWERS:
+        return None
+    usual, power = _POWERS[exponent].format(x=base), f"__builtin_pow({base}, {float(exponent)})"
+    is_whole = exponent % 1 == 0  # else roots differ from `pow` at -0.0 and -inf
+    return usual if is_whole else f"FF_RARELY({base} <= 0) ? {power} : {usual}"
 
 
 def _divide(node: Node, a: str, b: str) -> str:
@@ -122,13 +140,13 @@ def _write_suspicion(out: Writer, node: Node, check: FloatCheck) -> None:
 
 
 def write_checked(out: Writer, node: Node) -> None:
-    args, function = node.args, CHECKED[node.op]
+    args, function = node.args, CHECKED[node.op].format(**node.kwargs)
     if node.op is python_ops.CHECKED_MULTIPLY:
         args = tuple(sorted(args, key=lambda operand: not isinstance(operand, Value)))
         function = "ff_python_scale" if isinstance(args[1], int) and args[1] > 1 else function
     operands = list(map(out.scalar, args))
-    if out.is_unchecked(node):
-        plain = ops.OPS[node.op.name.removeprefix("checked_")]
+    if out.is_settled(node):
+        plain = wraparound.UNCHECKED[node.op]
         out.define(node.result, kernels.expression(plain, operands, [_INT64, _INT64], _INT64))
     else:
         fail_if(out, node, f"{function}({', '.join(operands)}, &{out.define(node.result)})")
@@ -141,25 +159,30 @@ def write_total(out: Writer, node: Node) -> None:
 def write_libm(out: Writer, node: Node) -> None:
     operands = [out.scalar(operand) for operand in node.args]
     function = node.kwargs["function"]
-    if function == "hypot" and (threshold := _sole_threshold(out, node.result)) is not None:
-        result = out.define(node.result, f"ff_hypot_beside({', '.join(operands)}, {threshold})")
-    elif function == "pow" and not isinstance(node.args[1], Value) and node.args[1] in _POWERS:
-        result = out.define(node.result, _POWERS[node.args[1]].format(x=operands[0]))
+    if (threshold := threshold_of_modulus(out, node)) is not None:
+        operands.append(out.scalar(threshold))
+        result = out.define(node.result, f"ff_hypot_beside({', '.join(operands)})")
+    elif function == "pow" and (cheap := _cheap_power(operands[0], node.args[1])):
+        result = out.define(node.result, cheap)
     else:
         result = out.define(node.result, f"__builtin_{function}({', '.join(operands)})")
     is_new = f"ff_order_f64({result}) > {_worst(out, node.args)}"
     fail_if(out, node, f"FF_RARELY({_overflowed(out, node.result)}) && {is_new}")
 
 
-def _sole_threshold(out: Writer, value: Value) -> str | None:
-    """What the value is compared with, if nothing else is done with it."""
-    users = out.program.users[value]
-    if len(users) != 1 or users[0].op.name not in _COMPARISONS:
+def threshold_of_modulus(out: Writer, libm: Node) -> Any:
+    """What the result of `hypot` is compared with, if nothing else is done with it."""
+    value, users = libm.result, out.program.users[libm.result]
+    if (
+        libm.kwargs["function"] != "hypot"
+        or len(users) != 1
+        or users[0].op.name not in _COMPARISONS
+    ):
         return None
     others = [operand for operand in users[0].args if operand is not value]
     if len(others) != 1 or (isinstance(others[0], Value) and not out.knows(others[0])):
         return None
-    return out.scalar(others[0])
+    return others[0]
 
 
 def write_size(out: Writer, node: Node) -> None:

@@ -8,19 +8,28 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
+
 from framefuse.graph import replay
 from framefuse.graph.ir import Graph, Node, Value
+from framefuse.graph.python_ops import WORD
 from framefuse.graph.types import BOOL, COMPLEX, FLOAT, INT, ArrayType, ObjectType
 from framefuse.runtime import _engine
 
 _PYTHON_KINDS = {
     BOOL: _engine.KIND_BOOL,
     INT: _engine.KIND_INT,
+    WORD: _engine.KIND_WORD,
     FLOAT: _engine.KIND_FLOAT,
     COMPLEX: _engine.KIND_COMPLEX,
 }
 
 Format = tuple[int, Any, int, bool]  # kind, detail, number of axes, writeable
+
+
+@attrs.frozen
+class _Input:
+    position: int
 
 
 class Sites:
@@ -30,6 +39,7 @@ class Sites:
         self._sites: list[tuple[Any, tuple[int, ...], tuple[int, ...]]] = []
         self._deferrals: dict[tuple[Any, Value, str, int], tuple[int, int]] = {}
         self._draws: list[tuple[Any, bool, int]] = []
+        self._input_positions = {value: position for position, value in enumerate(inputs)}
         self._inputs = tuple(map(self.format, inputs))
 
     def format(self, item: Any) -> int:
@@ -41,6 +51,14 @@ class Sites:
         if position == len(self._formats):
             self._formats.append(described)
         return position
+
+    def add_way_out(self, checkpoint: Any, operands: Sequence[Any]) -> tuple[int, list[Any]]:
+        """The site of an exit or a hand-over, and what to pass: the engine has the inputs."""
+        places = self._input_positions
+        described = [
+            _Input(places[x]) if isinstance(x, Value) and x in places else x for x in operands
+        ]
+        return self.add(checkpoint, described), described
 
     def add(self, target: Any, operands: Sequence[Any], results: Sequence[Value] = ()) -> int:
         """`target` is a callable, a `Checkpoint`, or None for an exit."""
@@ -88,6 +106,8 @@ class Sites:
 
 
 def _describe(item: Any) -> Format:
+    if isinstance(item, _Input):
+        return _engine.KIND_INPUT, None, item.position, False
     if not isinstance(item, Value):
         return _engine.KIND_CONSTANT, item, 0, False
     kind = item.type

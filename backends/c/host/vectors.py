@@ -42,7 +42,7 @@ def suits_vectors(out: Writer, loop: Node, assumed: Assumptions) -> bool:
     if not all(isinstance(kind, ScalarType) and kind.dtype.kind in "biu" for kind in carried):
         return False
     for node in loop.region.walk():
-        is_plain = node.op.name in _OPS or node in assumed.settled or out.is_unchecked(node)
+        is_plain = node.op.name in _OPS or node in assumed.settled
         if not is_plain or (carried and node.kwargs.get("warn_overflow")):
             return False
         if any(value.type.dtype.char in "eFD" for value in (*node.operands(), *node.results)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -98,10 +99,26 @@ class Writer:
         self.scope = outer
         self.line("}")
 
-    def is_unchecked(self, node: Node) -> bool:
-        """Whether a node that can fail is known not to, or to no effect."""
-        assumed = self.mode.assumed
-        return node in self.program.unchecked or (assumed is not None and node in assumed.settled)
+    @contextlib.contextmanager
+    def binding(self, symbol: Symbol, text: str) -> Iterator[None]:
+        outer, self.scope = self.scope, self.scope.new_child({symbol: Variable(text, INDEX)})
+        yield
+        self.scope = outer
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """What is written within is taken back if it raises."""
+        length, state = len(self.lines), (self.scope, self.mode, self._depth)
+        try:
+            yield
+        except Exception:
+            del self.lines[length:]
+            self.scope, self.mode, self._depth = state
+            raise
+
+    def is_settled(self, node: Node) -> bool:
+        """Whether a node that can fail is known not to."""
+        return self.mode.assumed is not None and node in self.mode.assumed.settled
 
     def region(self, region: Region, alive: frozenset[Value]) -> None:
         """Write the nodes, given the held values that are alive on entry."""
@@ -135,6 +152,10 @@ class Writer:
 
     def knows(self, key: Any) -> bool:
         return key in self.scope or (self._parent is not None and self._parent.knows(key))
+
+    def present_knowledge(self) -> Callable[[Any], bool]:
+        """`knows`, unaffected by the blocks that are opened later."""
+        return copy.copy(self).knows
 
     def name(self, key: Any) -> str:
         if key in self.scope or self._parent is None:
@@ -176,11 +197,10 @@ class Writer:
         for value in sorted(values, key=self.program.lifetimes.held.__getitem__):
             self.line(f"ff_release(frame, {self.cell(value)});")
 
-    def spend(self, work: str) -> None:
+    def spend(self, work: str, before_polling: str = "") -> None:
         """Count work, and poll when enough has been done."""
-        self.line(
-            f"if (FF_RARELY((fuel -= {work}) < 0) && ff_refuel(frame, &fuel)) return FF_FAILED;"
-        )
+        poll = "if (ff_refuel(frame, &fuel)) return FF_FAILED;"
+        self.line(f"if (FF_RARELY((fuel -= {work}) < 0)) {{ {before_polling}{poll} }}")
 
 
 def declaration(variable: Variable) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import functools
 import math
 import operator
@@ -16,7 +17,7 @@ from framefuse.graph.ir import Value, leaves, map_leaves
 from framefuse.graph.ops import OPS
 from framefuse.graph.sizes import Symbol
 from framefuse.graph.types import BOOL, COMPLEX, INT, PYTHON_SCALARS, ScalarType, scalar_type_of
-from framefuse.tracer.dialects.python import floats, integers
+from framefuse.tracer.dialects.python import floats, integers, words
 from framefuse.tracer.dialects.python.operands import NotLowered, Operand, class_of
 
 Rule = Callable[..., Any]  # (builder, *operands) -> result
@@ -65,9 +66,16 @@ def _divmod(builder: Builder, a: Operand, b: Operand) -> tuple[Operand, Operand]
 
 def _int_power(builder: Builder, a: Operand, b: Operand, modulus: Operand = None) -> Operand:
     if modulus is not None:
-        raise NotLowered
-    is_negative = class_of(b) is int and sizes.nonnegative(-1 - integers.size_of(b))
+        return _on_ints(_with(integers.function, "power_mod"))(builder, a, b, modulus)
+    b = integers.to_int(builder, b)
+    is_negative = builder.decide(sizes.less(integers.size_of(b), 0))
     return (floats.power if is_negative else _on_ints(integers.power))(builder, a, b)
+
+
+def _of_two_ints(builder: Builder, name: str, *operands: Operand) -> Operand:
+    if len(operands) != 2:
+        raise NotLowered
+    return _on_ints(_with(integers.function, name))(builder, *operands)
 
 
 def _round(builder: Builder, x: Operand, digits: Operand = None) -> Operand:
@@ -180,6 +188,14 @@ _RULES: dict[Any, dict[type, Rule]] = {
         getattr(math, name): {float: _with(floats.predicate, name)}
         for name in ("isnan", "isinf", "isfinite")
     },
+    **{getattr(math, name): {int: _with(_of_two_ints, name)} for name in ("gcd", "lcm")},
+    **{
+        target: {int: _on_ints(_with(integers.function, target.__name__))}
+        for target in (math.isqrt, int.bit_length, int.bit_count)
+    },
+    cmath.exp: {complex: floats.complex_exponential},
+    cmath.phase: {complex: floats.phase},
+    cmath.rect: {float: floats.from_polar},
     math.log: {float: floats.logarithm},
     math.pow: {float: floats.power},
     math.hypot: {float: floats.hypot},
@@ -211,6 +227,8 @@ _PURE_METHODS = (int.bit_length, int.bit_count, float.is_integer)
 
 
 def _find_rule(target: Any, operands: Sequence[Operand]) -> Rule:
+    if (rule := words.find_rule(target, operands)) is not None:
+        return rule
     by_kind = _RULES.get(target, {})
     classes = [class_of(operand) for operand in operands if operand is not None]
     if all(cls in PYTHON_SCALARS for cls in classes):

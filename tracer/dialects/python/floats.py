@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 
@@ -97,7 +98,9 @@ def rounded(builder: Builder, name: str, x: Operand) -> Operand:
 
 def _converts_exactly(n: Operand) -> bool:
     if isinstance(n, Value):
-        return n.type != INT or integers.held_range(n).magnitude <= _EXACT_INTS
+        if n.type != INT:
+            return n.type != python_ops.WORD
+        return integers.held_range(n).magnitude <= _EXACT_INTS
     return isinstance(n, float) or (abs(n) <= sys.float_info.max and float(n) == n)
 
 
@@ -172,9 +175,26 @@ def complex_absolute(builder: Builder, z: Operand) -> Operand:
 
 
 def hypot(builder: Builder, *coordinates: Operand) -> Operand:
-    if len(coordinates) != 2:
+    if len(coordinates) not in (2, 3):
         raise NotLowered
-    return libm(builder, "hypot", *coordinates)
+    return functools.reduce(functools.partial(libm, builder, "hypot"), coordinates)
+
+
+def from_polar(builder: Builder, modulus: Operand, angle: Operand) -> Operand:
+    modulus, angle = to_float(builder, modulus), to_float(builder, angle)
+    for part in (modulus, angle):  # `cmath` has a table of results for the others
+        builder.emit(ops.CHECK, predicate(builder, "isfinite", part))
+    sides = (libm(builder, function, angle) for function in ("cos", "sin"))
+    return make_complex(builder, *(elementwise(builder, "multiply", modulus, x) for x in sides))
+
+
+def complex_exponential(builder: Builder, z: Operand) -> Operand:
+    real, imaginary = parts(builder, to_complex(builder, z))
+    return from_polar(builder, libm(builder, "exp", real), imaginary)
+
+
+def phase(builder: Builder, z: Operand) -> Operand:
+    return libm(builder, "atan2", *reversed(parts(builder, to_complex(builder, z))))
 
 
 def degrees(builder: Builder, x: Operand) -> Operand:

@@ -19,6 +19,7 @@ from framefuse.graph.types import BOOL, INT
 from framefuse.tracer.dialects.python.operands import NotLowered, Operand, class_of
 
 _LONGEST_SIZE = 24  # operators in a size; longer ones make proofs slow and prove little
+_ROOMY = Interval(-(2**65), 2**65)  # holds a sum of ints, but not a product
 _LONGEST_PRODUCT = 4  # the largest constant exponent that is multiplied out
 
 
@@ -32,13 +33,21 @@ def held_range(operand: Operand) -> Interval:
 
 
 def to_int(builder: Builder, operand: Operand) -> Operand:
-    """From a bool or an int."""
+    """From a bool, an int or a word."""
     if isinstance(operand, Value):
+        if operand.type == python_ops.WORD:
+            return narrow(builder, operand)
         is_bool = class_of(operand) is bool
         return _emit(builder, ops.CAST, Interval(0, 1).symbol(), operand) if is_bool else operand
     if not INT64.low <= operand <= INT64.high:
         raise NotLowered
     return int(operand)
+
+
+def narrow(builder: Builder, word: Operand) -> Value:
+    result = builder.emit(python_ops.NARROW, word, type=INT)
+    result.size = Symbol(lower=0)
+    return result
 
 
 def _emit(builder: Builder, op: Op, size: Size, *operands: Operand) -> Operand:
@@ -126,7 +135,18 @@ def floor_divide(builder: Builder, a: Operand, b: Operand) -> Operand:
 
 def remainder(builder: Builder, a: Operand, b: Operand) -> Operand:
     require_divisor(builder, b)
-    return _emit(builder, OPS["remainder"], _divided("%", a, b), a, b)
+    size = _divided("%", a, b)
+    if sizes.hint(size) is None and not interval(size_of(a), INT64).within(_ROOMY):
+        # The backend may compute a large dividend in more bits than sizes have.
+        is_positive = sizes.nonnegative(size_of(b) - 1)
+        size = Symbol(lower=0, upper=size_of(b) - 1) if is_positive else Symbol()
+    return _emit(builder, OPS["remainder"], size, a, b)
+
+
+def function(builder: Builder, name: str, *operands: Operand) -> Operand:
+    result = builder.emit(python_ops.INTEGER_FUNCTION, *operands, type=INT, function=name)
+    result.size = Symbol(lower=None if name == "power_mod" else 0)
+    return result
 
 
 def power(builder: Builder, a: Operand, b: Operand) -> Operand:

@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
+from framefuse.backends.c.host.writer import Writer
 from framefuse.graph.ir import Value
-from framefuse.graph.types import ScalarType, scalar_type_of
+from framefuse.graph.python_ops import WORD
+from framefuse.graph.types import ArrayType, ScalarType, scalar_type_of
 
 Shortcut: TypeAlias = AbstractContextManager[None]  # within it, the call's results are defined
 REQUIRED = object()
+REAL_DTYPES = "?bhilqBHILQfd"
 
 
 def scalar_type(operand: Any) -> ScalarType | None:
@@ -20,13 +23,23 @@ def scalar_type(operand: Any) -> ScalarType | None:
 
 def is_real(operand: Any) -> bool:
     kind = scalar_type(operand)
-    return kind is not None and kind.dtype.char in "?bhilqBHILQfd"
+    return kind is not None and kind != WORD and kind.dtype.char in REAL_DTYPES
 
 
 def is_index(operand: Any) -> bool:
     """An integer that an `int64_t` holds."""
     kind = scalar_type(operand)
     return kind is not None and kind.dtype.char in "bhilqBHI"
+
+
+def is_array(operand: Any, dtypes: str, *ranks: int) -> bool:
+    kind = getattr(operand, "type", None)
+    return isinstance(kind, ArrayType) and kind.dtype.char in dtypes and kind.ndim in ranks
+
+
+def vector(out: Writer, array: Value) -> str:
+    """Its pointer, stride and length."""
+    return ", ".join([out.name(array), *map(out.size, (*array.type.strides, *array.type.shape))])
 
 
 def bind(

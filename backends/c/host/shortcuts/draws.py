@@ -1,4 +1,4 @@
-"""Draws of single random numbers in a loop, from the generator's own state.
+"""Draws of a few random numbers in a loop, from the generator's own state.
 
 `numpy.random.Generator` exports its distributions to C, so those are called. The streams of
 `RandomState` and of Python's `random` are frozen, so theirs are written out.
@@ -13,15 +13,18 @@ import platform
 import random
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from framefuse.backends.c.host import arrays
 from framefuse.backends.c.host.shortcuts import arguments
 from framefuse.backends.c.host.shortcuts.arguments import REQUIRED, Shortcut
 from framefuse.backends.c.host.writer import INDEX, Writer, c_type
+from framefuse.graph import sizes
 from framefuse.graph.ir import Node, Value
+from framefuse.graph.types import ArrayType, contiguous_strides
 
 
 class _Distribution(NamedTuple):
@@ -51,6 +54,7 @@ def _integers(*, is_masked: bool) -> _Distribution:
     return _Distribution(parameters, draw, "{low} < {high}", "random_bounded_uint64_fill", True)
 
 
+_MOST_DRAWN = 512  # at once; NumPy is as fast at more, and lets other threads run
 _UNIT = _Distribution({}, "ff_draw_unit({stream})")
 _SPREAD: dict[str, Any] = {"loc": 0.0, "scale": 1.0}
 _HAS_SCALE = "{scale} > 0"
@@ -73,7 +77,7 @@ _SHARED = {
 }
 _GENERATOR = {
     **_SHARED,
-    "integers": _integers(is_masked=False),
+    **dict.fromkeys(["integers", "choice"], _integers(is_masked=False)),
     "standard_normal": _exported("standard_normal"),
     "standard_exponential": _exported("standard_exponential"),
     "normal": _exported("normal", _HAS_SCALE, **_SPREAD),
@@ -88,7 +92,7 @@ _GENERATOR = {
 _RANDOM_STATE = {
     **_SHARED,
     **dict.fromkeys(["rand", "random_sample"], _UNIT),
-    "randint": _integers(is_masked=True),
+    **dict.fromkeys(["randint", "choice"], _integers(is_masked=True)),
     "standard_exponential": _Distribution({}, _EXPONENTIAL),
     "exponential": _Distribution({"scale": 1.0}, f"{{scale}} * {_EXPONENTIAL}", _HAS_SCALE),
 }
@@ -131,7 +135,7 @@ _PYTHON = {
 
 def find(out: Writer, node: Node) -> Shortcut | None:
     assert node.call is not None
-    if not out.mode.in_loop or len(node.results) != 1 or not arguments.is_real(node.result):
+    if not out.mode.in_loop or len(node.results) != 1 or not _is_drawn(node.result):
         return None
     method: Any = node.call.target
     cls: Any
@@ -148,17 +152,77 @@ def find(out: Writer, node: Node) -> Shortcut | None:
     distribution = _distributions(cls).get(name)
     if distribution is None or getattr(cls, name) is not method:
         return None
-    bound = arguments.bind(distribution.parameters, args, node.kwargs)
-    if bound is not None and bound.get("high", 0) is None:
+    if name == "choice":
+        return _choice(out, generator, cls, args, node)
+    is_by_lengths = name in ("rand", "randn")
+    sized = {} if cls is random.Random else {"size": None}
+    bound = arguments.bind(distribution.parameters | sized, args, node.kwargs)
+    if is_by_lengths and not node.kwargs:
+        bound = {"size": args or None}
+    if bound is None or not _has_shape(node.result, bound.pop("size", None)):
+        return None
+    if bound.get("high", 0) is None:
         bound = {"low": 0, "high": bound["low"]}
     suits = arguments.is_index if distribution.is_integral else arguments.is_real
-    if bound is None or not all(map(suits, bound.values())):
+    if not all(map(suits, bound.values())):
         return None
-    if "{state}" in distribution.draw and _state_offset(cls) is None:
+    return (
+        _draw(out, distribution, generator, cls, bound, node.result)
+        if _is_at_hand(distribution, cls)
+        else None
+    )
+
+
+def _is_drawn(result: Value) -> bool:
+    kind = result.type
+    if isinstance(kind, ArrayType):
+        return kind.library == "numpy" and kind.strides == contiguous_strides(kind.shape)
+    return arguments.is_real(result)
+
+
+def _has_shape(result: Value, size: Any) -> bool:
+    """Whether the lengths are known beforehand, and are those asked for."""
+    lengths = () if size is None else size if type(size) is tuple else (size,)
+    asked = tuple(n.size if isinstance(n, Value) else n for n in lengths)
+    if not all(isinstance(n, int | sizes.Expr) and sizes.nonnegative(n) for n in asked):
+        return False
+    return asked == getattr(result.type, "shape", ()) and (size is None) == (not asked)
+
+
+def _is_at_hand(distribution: _Distribution, cls: Any) -> bool:
+    lacks_state = "{state}" in distribution.draw and _state_offset(cls) is None
+    return not lacks_state and (not distribution.routine or bool(_address(distribution.routine)))
+
+
+def _choice(
+    out: Writer, generator: Any, cls: Any, args: Sequence[Any], node: Node
+) -> Shortcut | None:
+    """One item of a vector or of a range, evenly or by weights."""
+    bound = arguments.bind(
+        {"a": REQUIRED, "size": None, "replace": True, "p": None}, args, node.kwargs
+    )
+    if bound is None or bound["size"] is not None or bound["replace"] is not True:
         return None
-    if distribution.routine and not _address(distribution.routine):
+    items, weights = bound["a"], bound["p"]
+    if arguments.is_array(items, arguments.REAL_DTYPES, 1):
+        count = out.size(items.type.size)
+        picked = f"{out.name(items)}[{out.size(items.type.strides[0])} * {{}}]"
+    elif arguments.is_index(items):
+        count, picked = f"({INDEX}){out.scalar(items)}", "{}"
+    else:
         return None
-    return _draw(out, distribution, generator, cls, bound, node.result)
+    evenly = _distributions(cls)["choice"]
+    if weights is None:
+        draw, holds = evenly.draw.format(stream="{stream}", low=0, high=count), f"{count} > 0"
+    elif arguments.is_array(weights, "d", 1):
+        vector = arguments.vector(out, weights)
+        draw = f"ff_draw_weighted({{stream}}, {vector})"
+        holds = f"{count} == {out.size(weights.type.size)} && ff_are_weights({vector})"
+    else:
+        return None
+    chosen = _Distribution({}, picked.format(draw), holds, evenly.routine)
+    suits = _is_at_hand(chosen, cls) and arguments.is_real(node.result)
+    return _draw(out, chosen, generator, cls, {}, node.result) if suits else None
 
 
 def _distributions(cls: Any) -> dict[str, _Distribution]:
@@ -189,9 +253,15 @@ def _draw(
     words["stream"] = stream
     if "{state}" in distribution.draw:
         words["state"] = f"(void *)({stream}->object + {_state_offset(cls)})"
-    holds = distribution.holds.format(**words)
+    count = out.size(getattr(result.type, "size", 1))
+    holds = f"{count} <= {_MOST_DRAWN} && {distribution.holds.format(**words)}"
     with out.block(f"if (!FF_RARELY(!({holds} && ff_stream_is_open(frame, {stream}, {cell}))))"):
-        out.define(result, f"({c_type(result)})({distribution.draw.format(**words)})")
+        drawn = distribution.draw.format(**words)
+        if isinstance(result.type, ArrayType):
+            arrays.allocate(out, result)
+            out.line(f"for ({INDEX} at = 0; at < {count}; at++) {out.name(result)}[at] = {drawn};")
+        else:
+            out.define(result, f"({c_type(result)})({drawn})")
         yield
 
 

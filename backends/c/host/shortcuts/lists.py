@@ -60,7 +60,8 @@ def find(out: Writer, node: Node) -> Shortcut | None:
     if target is len:
         return _length(out, listed, node.result) if node.results else None
     if target is np.array or target is np.asarray:
-        is_typed = isinstance(node.result.type, ArrayType) and node.result.type.ndim <= 2
+        row = getattr(node.result.type, "shape", ())[1:]
+        is_typed = isinstance(node.result.type, ArrayType) and [*map(type, row)] in ([], [int])
         is_plain = is_typed and not args and is_real(node.result.type.dtype.type())
         return _to_array(out, listed, node.result) if is_plain else None
     method = target.method if isinstance(target, Take) else target

@@ -10,23 +10,13 @@ import numpy as np
 
 from framefuse.backends.c.host import arrays
 from framefuse.backends.c.host.shortcuts import arguments
-from framefuse.backends.c.host.shortcuts.arguments import REQUIRED, Shortcut
+from framefuse.backends.c.host.shortcuts.arguments import REQUIRED, Shortcut, is_array, vector
 from framefuse.backends.c.host.writer import INDEX, Writer, c_type
 from framefuse.backends.c.kernels.spelling import suffix
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.types import ArrayType, contiguous_strides
 
 _LARGEST_SYSTEM = 12
-
-
-def _is_array(operand: Any, dtypes: str, *ranks: int) -> bool:
-    kind = getattr(operand, "type", None)
-    return isinstance(kind, ArrayType) and kind.dtype.char in dtypes and kind.ndim in ranks
-
-
-def _vector(out: Writer, array: Value) -> str:
-    """Its pointer, stride and length."""
-    return ", ".join([out.name(array), *map(out.size, (*array.type.strides, *array.type.shape))])
 
 
 @contextlib.contextmanager
@@ -38,23 +28,23 @@ def _computed(out: Writer, result: Value, call: str) -> Iterator[None]:
 
 def _searchsorted(out: Writer, result: Value, a: Any, v: Any, side: Any) -> Shortcut | None:
     kind = arguments.scalar_type(v)
-    if not _is_array(a, "bhilqBHILQfd", 1) or kind is None or side not in ("left", "right"):
+    if not is_array(a, "bhilqBHILQfd", 1) or kind is None or side not in ("left", "right"):
         return None
     if np.result_type(a.type.dtype, kind.dtype) != a.type.dtype:
         return None
-    passed = f"{_vector(out, a)}, {out.scalar(v)}, {int(side == 'right')}"
+    passed = f"{vector(out, a)}, {out.scalar(v)}, {int(side == 'right')}"
     return _computed(out, result, f"ff_search_{suffix(a.type.dtype)}({passed}")
 
 
 def _interp(out: Writer, result: Value, x: Any, xp: Any, fp: Any) -> Shortcut | None:
-    if not arguments.is_real(x) or not all(_is_array(table, "d", 1) for table in (xp, fp)):
+    if not arguments.is_real(x) or not all(is_array(table, "d", 1) for table in (xp, fp)):
         return None
-    passed = f"{out.scalar(x)}, {_vector(out, xp)}, {_vector(out, fp)}"
+    passed = f"{out.scalar(x)}, {vector(out, xp)}, {vector(out, fp)}"
     return _computed(out, result, f"ff_interpolate({passed}")
 
 
 def _median(out: Writer, result: Value, a: Any) -> Shortcut | None:
-    if not _is_array(a, "fd", 1, 2):
+    if not is_array(a, "fd", 1, 2):
         return None
     row = "" if a.type.ndim == 2 else "0, 1, "
     axes = ", ".join(out.size(size) for axis in zip(a.type.strides, a.type.shape) for size in axis)
@@ -64,7 +54,7 @@ def _median(out: Writer, result: Value, a: Any) -> Shortcut | None:
 
 def _order(a: Any) -> int | None:
     """Of a small square matrix of doubles."""
-    if not _is_array(a, "d", 2) or a.type.shape[0] != a.type.shape[1]:
+    if not is_array(a, "d", 2) or a.type.shape[0] != a.type.shape[1]:
         return None
     order = a.type.shape[0]
     return order if isinstance(order, int) and 0 < order <= _LARGEST_SYSTEM else None
@@ -73,8 +63,8 @@ def _order(a: Any) -> int | None:
 @contextlib.contextmanager
 def _eliminated(out: Writer, result: Value, a: Value, right: Callable[..., str]) -> Iterator[None]:
     """The solution of `a @ result == right`, or for a scalar the determinant."""
-    order, is_array = a.type.shape[0], isinstance(result.type, ArrayType)
-    columns = result.type.size // order if is_array else 0
+    order, has_columns = a.type.shape[0], isinstance(result.type, ArrayType)
+    columns = result.type.size // order if has_columns else 0
     system, determinant = out.program.fresh("system"), out.local("t", "double").name
     (down, across), cells = map(out.size, a.type.strides), f"{INDEX} row = 0; row < {order}; row++"
     out.line(f"double {system}[{order}][{order + columns}];")
@@ -85,7 +75,7 @@ def _eliminated(out: Writer, result: Value, a: Value, right: Callable[..., str])
         out.line(f"  {system}[row][{order} + column] = {right('row', 'column')};")
     solved = f"ff_eliminate({order}, {order + columns}, {system}[0], &{determinant})"
     with out.block(f"if (!FF_RARELY(!{solved}))"):
-        if is_array:
+        if has_columns:
             arrays.allocate(out, result)
             out.line(f"for ({cells}) for ({INDEX} column = 0; column < {columns}; column++)")
             element = f"{out.name(result)}[row * {columns} + column]"
@@ -104,7 +94,7 @@ def _is_small_and_dense(result: Value) -> bool:
 
 def _solve(out: Writer, result: Value, a: Any, b: Any) -> Shortcut | None:
     order = _order(a)
-    if order is None or not _is_array(b, "d", 1, 2) or b.type.shape[0] != order:
+    if order is None or not is_array(b, "d", 1, 2) or b.type.shape[0] != order:
         return None
 
     def element(*index: str) -> str:

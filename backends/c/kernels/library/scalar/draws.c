@@ -16,6 +16,27 @@ FF_INLINE int64_t ff_draw_integer(ff_stream *stream, int64_t low, int64_t high, 
   return drawn;
 }
 
+FF_INLINE double ff_total_weight(const double *weights, int64_t stride, int64_t count) {
+  double total = 0;
+  for (int64_t at = 0; at < count; at++) total += weights[at * stride];
+  return total;
+}
+
+/* Well within what NumPy accepts as probabilities. */
+FF_INLINE _Bool ff_are_weights(const double *weights, int64_t stride, int64_t count) {
+  for (int64_t at = 0; at < count; at++)
+    if (!(weights[at * stride] >= 0)) return 0;
+  return __builtin_fabs(ff_total_weight(weights, stride, count) - 1) < 1e-9;
+}
+
+FF_INLINE int64_t ff_draw_weighted(ff_stream *stream, const double *weights, int64_t stride,
+                                   int64_t count) {
+  double total = ff_total_weight(weights, stride, count), drawn = ff_draw_unit(stream);
+  int64_t at = 0;
+  for (double sum = weights[0]; sum / total <= drawn;) sum += weights[++at * stride];
+  return at;
+}
+
 /* The polar method makes two normals at a time. `state` is where the generator keeps the other. */
 static double ff_draw_gauss(ff_stream *stream, void *state) {
   struct { int is_there; double value; } *spare = state;

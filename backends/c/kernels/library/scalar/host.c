@@ -27,8 +27,8 @@ FF_INLINE int ff_refuel(ff_frame *frame, int64_t *fuel) {
   return ff_engine->poll(frame, work);
 }
 
-/* Each of the next six stores a result, and returns whether it failed. This one is for a constant
- * factor above 1, and lets the product be formed without waiting for the test. */
+/* Those with a `result` return whether they failed. This one is for a constant factor
+ * above 1, and lets the product be formed without waiting for the test. */
 FF_INLINE _Bool ff_python_scale(int64_t a, int64_t factor, int64_t *result) {
   *result = (int64_t)((uint64_t)a * factor);
   return (uint64_t)a - INT64_MIN / factor > (uint64_t)(INT64_MAX / factor) - INT64_MIN / factor;
@@ -41,6 +41,8 @@ FF_INLINE _Bool ff_python_left_shift(int64_t a, int64_t count, int64_t *result) 
 
 FF_INLINE _Bool ff_python_power(int64_t base, int64_t exponent, int64_t *result) {
   _Bool failed = exponent < 0;
+  if (base == -1) return *result = 1 - 2 * (exponent & 1), failed;
+  if (base == 2) return ff_python_left_shift(1, exponent, result);
   for (*result = 1; exponent > 0; exponent >>= 1) {
     if (exponent & 1) failed |= __builtin_mul_overflow(*result, base, result);
     if (exponent > 1) failed |= __builtin_mul_overflow(base, base, &base);
@@ -51,6 +53,63 @@ FF_INLINE _Bool ff_python_power(int64_t base, int64_t exponent, int64_t *result)
 FF_INLINE _Bool ff_python_floor_divide(int64_t a, int64_t b, int64_t *result) {
   *result = ff_size_quotient(a, b);
   return a == INT64_MIN && b == -1;
+}
+
+FF_INLINE _Bool ff_python_narrow(uint64_t word, int64_t *result) { return (*result = word) < 0; }
+
+/* (a * b + c) % modulus, for a modulus other than zero. */
+FF_INLINE int64_t ff_python_multiply_modulo(int64_t a, int64_t b, int64_t c, int64_t modulus) {
+  int64_t sum;
+  if (!__builtin_mul_overflow(a, b, &sum) && !__builtin_add_overflow(sum, c, &sum))
+    return ff_size_modulo(sum, modulus);
+  int64_t rest = ((__int128)a * b + c) % modulus;
+  return rest != 0 && (rest ^ modulus) < 0 ? rest + modulus : rest;
+}
+
+FF_INLINE _Bool ff_python_power_mod(int64_t base, int64_t exponent, int64_t modulus, int64_t *result) {
+  if (exponent < 0 || modulus <= 0) return 1;
+  for (*result = modulus > 1; exponent; exponent >>= 1) {
+    if (exponent & 1) *result = ff_python_multiply_modulo(*result, base, 0, modulus);
+    base = ff_python_multiply_modulo(base, base, 0, modulus);
+  }
+  return 0;
+}
+
+/* Stein's method, which has no division. */
+FF_INLINE _Bool ff_python_gcd(int64_t x, int64_t y, int64_t *result) {
+  uint64_t a = ff_magnitude_i64(x), b = ff_magnitude_i64(y);
+  if (!a || !b) return ff_python_narrow(a | b, result);
+  int twos = __builtin_ctzll(a | b);
+  a >>= __builtin_ctzll(a), b >>= __builtin_ctzll(b);
+  while (a != b) {
+    int64_t gap = a - b;
+    b = a < b ? a : b;
+    a = ff_magnitude_i64(gap) >> __builtin_ctzll(gap);
+  }
+  return ff_python_narrow(a << twos, result);
+}
+
+FF_INLINE _Bool ff_python_lcm(int64_t a, int64_t b, int64_t *result) {
+  int64_t common;
+  if (ff_python_gcd(a, b, &common)) return 1;
+  return __builtin_mul_overflow(ff_magnitude_i64(a) / ff_size_max(common, 1), ff_magnitude_i64(b), result);
+}
+
+FF_INLINE _Bool ff_python_isqrt(int64_t n, int64_t *result) {
+  if (n < 0) return 1;
+  uint64_t root = __builtin_sqrt(n);
+  *result = root - (root * root > n) + ((root + 1) * (root + 1) <= n);
+  return 0;
+}
+
+FF_INLINE _Bool ff_python_bit_length(int64_t n, int64_t *result) {
+  *result = n ? 64 - __builtin_clzll(ff_magnitude_i64(n)) : 0;
+  return 0;
+}
+
+FF_INLINE _Bool ff_python_bit_count(int64_t n, int64_t *result) {
+  *result = __builtin_popcountll(ff_magnitude_i64(n));
+  return 0;
 }
 
 FF_INLINE _Bool ff_python_truncate(double x, int64_t *result) {
@@ -98,9 +157,28 @@ FF_INLINE double ff_hypot_beside(double x, double y, double limit) {
   return __builtin_hypot(x, y);
 }
 
+// for f64
+
+FF_INLINE V ff_vhypot_beside_T(V x, V y, V limit, M *is_decided) {
+  V square = x * x + y * y;
+  M below = ff_vless_T(square, limit * limit * (1 - 0x1p-48));
+  M above = ff_vless_T(limit * limit * (1 + 0x1p-48), square) & ff_vless_T(square, ALL(1e300));
+  *is_decided = (below | above) & ff_vless_T(ALL(1e-100), limit) & ff_vless_T(limit, ALL(1e100));
+  return ff_vwhere_T(above, ALL(1e100), ALL(0));
+}
+
+// for c128
+
+FF_INLINE V ff_vplain_product_T(V a, V b) {
+  return (V){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+}
+
 // for f32 f64
 
-FF_INLINE _Bool ff_overflowed_T(T x) { return __builtin_isnan(x - x); }
+/* On the bits, since arithmetic would raise a flag for a later kernel to find. */
+FF_INLINE _Bool ff_overflowed_T(T x) {
+  return (U)(ff_bits_T(x) << 1) >= (U)(ff_bits_T(LIBM(inf)()) << 1);
+}
 
 /* As integers, magnitudes are in the order finite, infinite, NaN. The compiler would drop a `fabs`
  * of what cannot be negative, though it may be a NaN with the sign bit set. */
@@ -131,7 +209,7 @@ FF_INLINE _Bool ff_overflowed_T(T x) { return (x & 0x7fff) >= 0x7c00; }
 
 // for c64 c128
 
-FF_INLINE _Bool ff_overflowed_T(T z) { return __builtin_isunordered(z.re - z.re, z.im - z.im); }
+FF_INLINE _Bool ff_overflowed_T(T z) { return ff_overflowed_R(z.re) | ff_overflowed_R(z.im); }
 
 /* From the orders of a result that is not finite and of its operands. Several steps on finite
  * numbers can reach a NaN only through an infinity. */
@@ -142,9 +220,11 @@ FF_INLINE int ff_scalar_errors(int64_t result, int64_t operands, int infinity, _
   return (result > infinite ? FF_INVALID : 0) | (was_infinite ? infinity : 0);
 }
 
-/* The first of `count` passes that belongs to a chunk. */
-FF_INLINE int64_t ff_share(int64_t count, int64_t chunks, int64_t chunk) {
-  return count / chunks * chunk + ff_size_min(count % chunks, chunk);
+/* The first of `count` passes that belongs to a chunk. It is a multiple of `grain`. */
+FF_INLINE int64_t ff_share(int64_t count, int64_t grain, int64_t chunks, int64_t chunk) {
+  int64_t grains = count / grain;
+  if (chunk == chunks) return count;
+  return (grains / chunks * chunk + ff_size_min(grains % chunks, chunk)) * grain;
 }
 
 FF_INLINE void *ff_save(const void *data, int64_t bytes) {

@@ -1,0 +1,56 @@
+"""Rewrites the scalar code of a planned graph, before it is written."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from framefuse.backends.c.host import branches, counters, unions, wraparound
+from framefuse.graph import ops
+from framefuse.graph.ir import Graph, Node, Value
+from framefuse.graph.types import ScalarType
+
+_SINGLE = ScalarType(np.float32)
+
+
+def simplify(planned: Graph, traced: Graph) -> None:
+    users = find_users(planned)
+    for node in wraparound.may_wrap(planned, traced, users) | counters.cannot_overflow(planned):
+        node.op, node.on_error = wraparound.UNCHECKED[node.op], None
+    wraparound.fuse_modular_products(planned, traced, users)
+    _narrow_roots(planned, users)
+    if any(node.op is ops.IF for node in planned.body.walk()):
+        unions.share_variables(planned)
+        branches.straighten(planned)
+
+
+def _narrow_roots(graph: Graph, users: Mapping[Value, Sequence[Node]]) -> None:
+    """`math.sqrt` of a float32, rounded to float32, is the root in single precision."""
+    casts = {node.result: node for node in graph.nodes if node.op is ops.CAST}
+
+    def sole_cast(value: Value) -> Node | None:
+        found = users.get(value, ())
+        return found[0] if len(found) == 1 and found[0].op is ops.CAST else None
+
+    for root in (node for node in graph.nodes if node.kwargs.get("function") == "sqrt"):
+        source, chain = root.args[0], [root]
+        while source in casts and source.type.dtype == np.float64:
+            source = casts[source].args[0]
+        while chain[-1].result.type.dtype == np.float64 and (cast := sole_cast(chain[-1].result)):
+            chain.append(cast)
+        if getattr(source, "type", None) == chain[-1].result.type == _SINGLE:
+            for node in chain[:-1]:
+                node.args, node.results = (source,), (source := Value(_SINGLE),)
+            chain[-1].args = (source,)
+
+
+def find_users(graph: Graph) -> dict[Value, list[Node]]:
+    """The nodes that read each value, checkpoints included."""
+    users = defaultdict(list)
+    for node in graph.body.walk():
+        for user in filter(None, (node, node.on_error)):
+            for value in user.operands():
+                users[value].append(user)
+    return users

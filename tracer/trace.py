@@ -77,12 +77,13 @@ def trace_continuation(
         started, position = [], 0
         for layout in layouts:
             names = ["<function>", *layout.names, *["<temporary>"] * layout.depth]
+            function: Any
             function, *held = (
                 ABSENT if args[index] is MISSING else Unread(Argument(index, name))
                 for index, name in enumerate(names, position)
             )
             if not layout.is_ours:
-                function = cx.inputs.read_function(function.source)  # type: ignore[attr-defined]
+                function = cx.inputs.read_function(function.source)
             position += len(names)
             variables: dict[str, Variable] = dict(zip(layout.names, held, strict=False))
             stack: list[Variable] = [*held[len(layout.names) :]]

@@ -278,3 +278,39 @@ def test_breaks_that_lead_to_little_array_work_are_mostly_left_to_the_interprete
     assert sum(idle() for _ in range(1000)) < 50
     assert all(working(np.zeros(50_000))[0] for _ in range(100))
     assert sum(eager(working, dynamic=False)(np.zeros(1))[0] for _ in range(1000)) < 50
+
+
+def test_the_rest_of_a_loop_is_counted_again_after_a_rare_break():
+    def f(x, rows):
+        for step, row in enumerate(rows):
+            x = x * 0.5 + row
+            if step % 200 == 0:
+                os.getpid()
+        return x
+
+    runs = []
+
+    def counting(graph, example_inputs):
+        return lambda *inputs: runs.append(None) or graph(*inputs)
+
+    check(
+        f, np.ones(3), np.sin(np.arange(3000.0)).reshape(-1, 3), backend=counting, fullgraph=False
+    )
+    assert len(runs) == 6
+
+
+def test_an_error_in_a_loop_closes_the_generator_that_drives_it():
+    def source(log):
+        try:
+            yield from (1, 2)
+        finally:
+            log.append("closed")
+
+    def f(x, index, log):
+        return sum([x[index] * factor for factor in source(log)])
+
+    log = []
+    with pytest.raises(IndexError):
+        eager(f, fullgraph=True)(np.ones(3), np.int64(7), log)
+    gc.collect()
+    assert log == ["closed"]

@@ -143,7 +143,9 @@ def _remember_call(
     cx: Context, cls: type, first: Variable, /, *args: Any, **kwargs: Any
 ) -> Variable:
     made_from = Tuple((Tuple((first, *args)), tables.new_dict(cx, kwargs)))
-    return cx.new(cls, {Field.ARGUMENTS: made_from})
+    wrapper = cx.new(cls, {Field.ARGUMENTS: made_from})
+    classes.add_namespace(cx, wrapper)
+    return wrapper
 
 
 def _getter_arguments(getter: Any) -> tuple[Any, ...]:

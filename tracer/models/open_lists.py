@@ -32,7 +32,7 @@ from framefuse.graph.types import (
     scalar_type_of,
 )
 from framefuse.runtime.guards import Predicate
-from framefuse.runtime.sources import Fixed
+from framefuse.runtime.sources import Fixed, Item
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import array_items, items
 from framefuse.tracer.models.array_items import Nested, Ragged, Row
@@ -116,9 +116,9 @@ def common_type(cx: Context, contents: Iterable[Compound], depth: int = 0) -> It
         kinds.update(_type_of(cx, part, depth) for part in stored.parts)
         if stored.form is not None:
             kinds.add(Prefix.UNKNOWN if stored.form is Prefix.SOURCE else _as_record(stored.form))
-    kind = functools.reduce(_union, kinds) if kinds else INERT
+    kind: Any = functools.reduce(_union, kinds) if kinds else INERT
     is_plain = isinstance(kind, Record) and not kind.is_tuple and len(kind.fields[0]) == 1
-    return ScalarType(*kind.fields[0]) if is_plain else kind  # type: ignore[union-attr]
+    return ScalarType(*kind.fields[0]) if is_plain else kind
 
 
 def holds_numbers(kind: ItemType | Prefix) -> bool:
@@ -164,6 +164,24 @@ def item_type(cx: Context, target: Object, *added: Variable) -> ItemType:
         why = "a list of objects is read at a place that is known only at run time"
         raise GraphBreak(why, "use an array", needs_constant=True)
     return kind
+
+
+def is_searchable(cx: Context, listed: Variable, item: Variable) -> bool:
+    """Whether it is open, and comparing its items with this one runs no code of the user's."""
+    target: Any = cx.resolve(listed)
+    return is_open(cx, target) and holds_numbers(
+        common_type(cx, [contents(cx, target), Tuple((item,))])
+    )
+
+
+def untouched_item(cx: Context, target: Any, position: int) -> Variable | None:
+    """Of a long list from outside, without a guard on all the others."""
+    stored = items.stored_items(cx, target)
+    if stored.form is not Prefix.SOURCE or stored.parts or target.cls is not list:
+        return None
+    length = len(target.example)
+    is_there = length > LONG and -length <= position < length
+    return cx.inputs.lookup(Item(target.source, position)) if is_there else None
 
 
 def length(cx: Context, target: Object) -> Variable:

@@ -157,11 +157,11 @@ def call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(owner, name)(*args, **kwargs)
 
 
-def convert_by_method(cls: type, method: Any, /, *args: Any) -> Any:
+def convert_by_method(cls: Any, method: Any, /, *args: Any) -> Any:
     result = method(*args)
     if not isinstance(result, cls):
         raise TypeError(f"{method.__name__} returned non-{cls.__name__}")
-    return cls(result) if cls is int or cls is float else result
+    return cls(result) if cls in (int, float) else result
 
 
 # Containers

@@ -30,7 +30,8 @@ Two arrays of one kernel may share memory only if `Kernel.may_overlap` says so.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -357,17 +358,21 @@ def walk_statements(body: Iterable[Statement]) -> Iterator[Statement]:
             yield from walk_statements(statement.body)
 
 
-def walk_terms(roots: Iterable[Term]) -> list[Term]:
-    """These terms and all that they use, each once and after its operands."""
+def walk_terms(
+    roots: Iterable[Term],
+    edges: Callable[[Term], Sequence[Term]] = operator.attrgetter("operands"),
+    known: Container[Term] = (),
+) -> list[Term]:
+    """These terms and all that `edges` leads to, short of `known` ones: each once, users last."""
     found: dict[Term, None] = {}
     stack = [(root, False) for root in roots][::-1]
     while stack:
         term, expanded = stack.pop()
         if expanded:
             found[term] = None
-        elif term not in found:
+        elif term not in found and term not in known:
             stack.append((term, True))
-            stack.extend((operand, False) for operand in reversed(term.operands))
+            stack.extend((operand, False) for operand in reversed(edges(term)))
     return list(found)
 
 

@@ -27,8 +27,12 @@ EITHER_ZERO = {"fmin", "fmax", "clip"}
 ANY_FLAGS = {"logaddexp", "logaddexp2", "power", "nextafter"}
 
 
+# The planner and the GPU backend define these for their own use, once they are imported.
+GRAPH_OPS = [op for op in ops.OPS.values() if op.name not in ("select", "product")]
+
+
 def ufunc_loops():
-    for op in ops.OPS.values():
+    for op in GRAPH_OPS:
         for signature in dict.fromkeys(op.ufunc.types) if op.ufunc else ():
             operands, result = signature.split("->")
             if set(operands + result) <= set("?bhilBHILefdFD"):
@@ -106,8 +110,8 @@ def faults(cases, machine, lanes, batch_type=Batch):
 
 
 def test_every_elementwise_op_has_a_row():
-    names = {op.name for op in ops.OPS.values() if op.kind is ops.Kind.ELEMENTWISE}
-    assert names - {"cast", "select"} <= set(ROWS)  # lowering turns `select` into a term
+    names = {op.name for op in GRAPH_OPS if op.kind is ops.Kind.ELEMENTWISE}
+    assert names - {"cast"} <= set(ROWS)
     assert all(kernels.supports(*loop) for loop in ufunc_loops())
 
 

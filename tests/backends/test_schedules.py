@@ -102,13 +102,13 @@ def test_rows_are_reduced_side_by_side(results_of, f, dynamic):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_small_constant_powers(dtype):
+def test_powers_with_a_constant(dtype):
     exponents = (-12, -3, -2, -1.5, -0.5, 1.5, 2.5, 5, 6, 15.5)
 
     def f(x):
-        return [x**exponent for exponent in exponents]
+        return [x**exponent for exponent in exponents] + [base**x for base in (2, 10, 0.75)]
 
-    special = [0, -0.0, np.inf, -np.inf, np.nan, 1e-40, 1e30, 2, -3]
+    special = [0, -0.0, np.inf, -np.inf, np.nan, 1e-40, 1e30, 2, -3, 38, 308, -320]
     x = np.concatenate([special, RNG.uniform(-9, 9, 999), np.exp(RNG.uniform(-80, 80, 999))])
     x = x.astype(dtype)
     with np.errstate(all="ignore"):

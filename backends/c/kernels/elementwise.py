@@ -52,6 +52,10 @@ def _real_libm(name: str) -> Row:
     return _libm(name, complex=None)
 
 
+# Of two equal float16 numbers, the zeros, NumPy returns the first before 2.5 and then the second.
+_TIE = "{0}" if np.signbit(np.nextafter(np.float16(-0.0), np.float16(0))) else "{1}"
+_NEXT_HALF = f"ff_nextafter_f16({{all}}, {_TIE}, &status)"
+
 ROWS: Mapping[str, Row] = {
     "add": {"b": "({0} | {1})", **_arithmetic("+")},
     "subtract": _arithmetic("-"),
@@ -86,7 +90,7 @@ ROWS: Mapping[str, Row] = {
     "clip": {"biuf": CALL},
     "copysign": _real_libm("copysign"),
     "heaviside": {"f": CALL},
-    "nextafter": {"e": _CALL_WITH_STATUS, **_real_libm("nextafter")},
+    "nextafter": {"e": _NEXT_HALF, **_real_libm("nextafter")},
     "floor": {"biu": _SAME, **_real_libm("floor")},
     "ceil": {"biu": _SAME, **_real_libm("ceil")},
     "trunc": {"biu": _SAME, **_real_libm("trunc")},

@@ -43,7 +43,7 @@ class Hoisting:
                         roots += terms.certain_terms(statement)
                     elif not any(map(terms.may_be_empty, statement.axes)):
                         pending.append(statement)
-            certain = set(terms.walk(roots, terms.certain_operands))
+            certain = set(walk_terms(roots, terms.certain_operands))
             roots += [term for s in loop.body if not isinstance(s, Loop) for term in s.terms]
             found = walk_terms(roots)
             self._movable[loop] = [t for t in found if t in certain or t in self._harmless]

@@ -31,6 +31,7 @@ from framefuse.backends.plan.kernel import (
     Select,
     Term,
     Total,
+    walk_terms,
 )
 from framefuse.graph import ops
 from framefuse.graph.ir import Value
@@ -133,7 +134,7 @@ class Scope:
         """
         assert self.lanes is not None
         guarded = self.under(mask, in_range)
-        pending = terms.walk(roots, lambda term: term.operands, guarded.values)
+        pending = walk_terms(roots, known=guarded.values)
         cycles = sum(costs.term_cost(term, self.vectors, self.lanes.index) for term in pending)
         if cycles < costs.WORTH_A_BRANCH or any(isinstance(term, Running) for term in pending):
             return False
@@ -206,7 +207,7 @@ class Scope:
         return code
 
     def evaluate(self, roots: Iterable[Term]) -> None:
-        for term in terms.walk(roots, self._needs, self.values):
+        for term in walk_terms(roots, self._needs, self.values):
             if term in self.values:
                 continue
             if self.unguarded is not self and term in self.shared.harmless:
@@ -223,10 +224,10 @@ class Scope:
         """Evaluate what conditional code has in common with other code, before the condition."""
         common = set(self.certain)
         if len(arms) > 1:
-            reached = [set(terms.walk(arm, self._needs, self.values)) for arm in arms]
+            reached = [set(walk_terms(arm, self._needs, self.values)) for arm in arms]
             common |= set.intersection(*reached)
         roots = [term for arm in arms for term in arm]
-        below = terms.walk(roots, lambda t: () if t in common else t.operands, self.values)
+        below = walk_terms(roots, lambda t: () if t in common else t.operands, self.values)
         self.evaluate([term for term in below if term in common])
 
     def _compute(self, term: Term) -> Code:

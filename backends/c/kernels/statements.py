@@ -24,7 +24,7 @@ class RunWriter:
 
     def write(self, run: Sequence[Store | Reduce], scope: Scope) -> None:
         certain = [term for statement in run for term in terms.certain_terms(statement)]
-        scope.certain = frozenset(terms.walk(certain, terms.certain_operands))
+        scope.certain = frozenset(walk_terms(certain, terms.certain_operands))
         if run[0].where is not None and all(each.where is run[0].where for each in run):
             if not (condition := scope.value(run[0].where)).is_vector:
                 with scope.writer.block(f"if ({condition.text})"):
@@ -65,7 +65,7 @@ def _evaluate_together(where: Term, run: Sequence[Store | Reduce], scope: Scope)
     roots = [statement.value for statement in run if statement.where is where]
     roots += [
         term.operands[1]
-        for term in terms.walk((each.value for each in run), terms.certain_operands, scope.values)
+        for term in walk_terms((each.value for each in run), terms.certain_operands, scope.values)
         if isinstance(term, Select) and term.operands[0] is where
     ]
     if any(isinstance(term, Running) for term in walk_terms(roots)):

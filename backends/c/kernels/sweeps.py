@@ -160,7 +160,7 @@ class Sweep:
         roots = [s.where or terms.counted_mask(s) or s.value for s in self._statements]
         work: dict[Term, float] = {
             term: costs.term_cost(term, self.vectors, index)
-            for term in terms.walk(roots, needs, self.scope.values)
+            for term in walk_terms(roots, needs, self.scope.values)
             if index in term.symbols and isinstance(term, Compute | Select)
         }
         ready: dict[Term, float] = {}  # the cycles on the longest way to each
@@ -198,7 +198,7 @@ class Sweep:
 
     def _still_needed(self, fresh: Sequence[Term], done: set[Term]) -> list[Term]:
         roots = (term for statement in self._statements for term in statement.terms)
-        reached = set(terms.walk(roots, lambda term: () if term in done else term.operands))
+        reached = set(walk_terms(roots, lambda term: () if term in done else term.operands))
         return [term for term in fresh if term in reached]
 
     def _masks_are_free(self) -> bool:

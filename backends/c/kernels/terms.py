@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Sequence
 
 from framefuse.backends.c.kernels.elementwise import BOOL, FLOAT16
 from framefuse.backends.c.kernels.spelling import DType, component
@@ -67,22 +67,6 @@ def inner_loops(loop: Loop) -> list[Loop]:
 
 def may_be_empty(axis: Axis) -> bool:
     return not sizes.nonnegative(axis.extent - 1)
-
-
-def walk(
-    roots: Iterable[Term], edges: Callable[[Term], Sequence[Term]], known: Container[Term] = ()
-) -> list[Term]:
-    """The terms that `edges` leads to, each after those that it leads to, short of `known` ones."""
-    found: dict[Term, None] = {}
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        term, expanded = stack.pop()
-        if expanded:
-            found[term] = None
-        elif term not in found and term not in known:
-            stack.append((term, True))
-            stack.extend((operand, False) for operand in reversed(edges(term)))
-    return list(found)
 
 
 def certain_operands(term: Term) -> Sequence[Term]:
@@ -279,7 +263,7 @@ class Harmless:
 
     def __contains__(self, root: Term) -> bool:
         verdicts = self._verdicts
-        for term in walk([root], lambda term: term.operands, verdicts):
+        for term in walk_terms([root], known=verdicts):
             verdicts[term] = (
                 all(verdicts[operand] for operand in term.operands)
                 and not signals(term)
@@ -310,7 +294,9 @@ def lane_width(loop: Loop, axes: Sequence[Axis], index: Symbol, with_indices: bo
             roots += [term for term in indices if with_indices or not is_cheap_by_lane(term)]
         elif statement.position is not None and not is_scalar:
             widths.append(_size_width(statement.position))
-    found = walk(roots, lambda term: vector_operands(term, index) if index in term.symbols else ())
+    found = walk_terms(
+        roots, lambda term: vector_operands(term, index) if index in term.symbols else ()
+    )
     return max([*widths, *map(_width, found)])
 
 

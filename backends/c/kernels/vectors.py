@@ -9,6 +9,7 @@ op without a template is computed lane by lane.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -234,9 +235,11 @@ class Vectors:
         return text and f"ff_vwiden_{self.suffix(result)}({text})"
 
     def _special_case(self, op: Op, operands: Sequence[str], dtype: DType) -> str | None:
-        """What is cheaper because the last operand is a constant."""
+        """What is cheaper because an operand is a constant."""
         first, last = operands[0], operands[-1]
         if not isinstance(last, Literal):
+            if op.name == "power" and dtype.kind == "f" and isinstance(first, Literal):
+                return self._exponential(float(first.value), last, dtype)
             return None
         if op.name == "power" and is_multiplied(last, dtype):
             return multiplied_power(
@@ -253,6 +256,17 @@ class Vectors:
             shifted = f"({first} >> {value.bit_length() - 1})"
             return shifted if op.name == "floor_divide" else f"({first} & ({last} - 1))"
         return None
+
+    def _exponential(self, base: float, exponent: str, dtype: DType) -> str | None:
+        if not 0 < base < math.inf or base == 1:
+            return None
+        import decimal  # seldom needed, and slow to load
+
+        context = decimal.Context(prec=40)
+        logarithm = context.ln(decimal.Decimal.from_float(base))
+        high = float(logarithm)
+        low = float(context.subtract(logarithm, decimal.Decimal.from_float(high)))
+        return f"ff_vpower_of_{self.suffix(dtype)}({base!r}, {high!r}, {low!r}, {exponent})"
 
     def _fill(self, name: str, operands: Sequence[str], dtype: DType, result: DType) -> str | None:
         row = ROWS.get(name, {})

@@ -128,10 +128,10 @@ FF_INLINE ff_f16 ff_narrow_f64(double x) {
   return ff_narrow_f32((float)ff_from_bits_f64((bits | ((bits & dropped) + dropped)) & ~dropped));
 }
 
-FF_INLINE ff_f16 ff_nextafter_f16(ff_f16 from, ff_f16 to, int *status) {
+FF_INLINE ff_f16 ff_nextafter_f16(ff_f16 from, ff_f16 to, ff_f16 if_equal, int *status) {
   float a = ff_widen_f16(from), b = ff_widen_f16(to);
   if (a != a || b != b) return 0x7e00;
-  if (a == b) return from;
+  if (a == b) return if_equal;
   ff_f16 next = a == 0 ? (to & 0x8000) | 1 : (a < b) == (a > 0) ? from + 1 : from - 1;
   if ((next & 0x7fff) == 0x7c00) *status |= FF_OVERFLOW;
   return next;

@@ -54,9 +54,10 @@ FF_INLINE V ff_vusual_exp_T(V x) {
 FF_OUTLINE V ff_vextreme_exp_T(V x) {
   M odd = ff_vabove_T(x, BITS == 32 ? 88.7 : 709.7);
   T least = BITS == 32 ? -104 : -746;
-  M settled = odd | ff_vless_T(x, ALL(least));
-  V result = ff_vwhere_T(settled, ALL(0), ff_vusual_exp_T(ff_vwhere_T(settled, ALL(0), x)));
-  return ff_vpatch_T(odd, result, x, LIBM(exp));
+  M settled = odd | ff_vless_T(x, ALL(least)), huge = ff_vabove_T(x, BITS == 32 ? 88.8 : 709.8);
+  V limit = ff_vwhere_T(huge, x, ALL(0)) * (T)(BITS == 32 ? 0x1p127 : 0x1p1023);
+  V result = ff_vwhere_T(settled, limit, ff_vusual_exp_T(ff_vwhere_T(settled, ALL(0), x)));
+  return ff_vpatch_T(odd & ~huge, result, x, LIBM(exp));
 }
 
 /* Where the result is a normal number, so is 2^n, and its exponent is in the rounder's last bits. */
@@ -108,6 +109,18 @@ FF_INLINE M ff_vodd_logarithm_T(V x) {
   return ff_vless_T(x, ALL(least)) | ff_vequal_T(x, ALL(LIBM(inf)()));
 }
 
+/* Data may hold many zeros. A division gives them, and negative numbers, their result and flag. */
+FF_OUTLINE V ff_vpatch_log_lanes_T(M odd, V result, V x, T (*scalar)(T)) {
+  M outside = ff_vless_equal_T(x, ALL(0));
+  V pole = ff_vwhere_T(ff_vequal_T(x, ALL(0)), ALL(-1), ALL(0));
+  result = ff_vwhere_T(outside, pole / ff_vwhere_T(outside, ALL(0), ALL(1)), result);
+  return ff_vpatch_T(odd & ~outside, result, x, scalar);
+}
+
+FF_INLINE V ff_vpatch_log_T(M odd, V result, V x, T (*scalar)(T)) {
+  return FF_RARELY(ff_vany_S(odd)) ? ff_vpatch_log_lanes_T(odd, result, x, scalar) : result;
+}
+
 /* x is (1 + f) 2^n, with 1 + f within a factor of the root of 2 from 1. A NaN goes to n. */
 FF_INLINE V ff_vreduce_log_T(V x, V *n) {
   VU one = (VU)ALL(1), biased = ((VU)x + (one - (VU)ALL(0.7071067811865476))) >> MANTISSA;
@@ -129,7 +142,8 @@ FF_INLINE V ff_vusual_log_T(V x, V correction) {
 
 FF_INLINE V ff_vlog_T(V x) {
   M odd = ff_vodd_logarithm_T(x);
-  return ff_vpatch_T(odd, ff_vusual_log_T(ff_vwhere_T(odd, ALL(1), x), ALL(-0.0)), x, LIBM(log));
+  V result = ff_vusual_log_T(ff_vwhere_T(odd, ALL(1), x), ALL(-0.0));
+  return ff_vpatch_log_T(odd, result, x, LIBM(log));
 }
 
 /* The logarithm as a head, which is returned, and a tail that adds some 6 bits or more. */
@@ -150,7 +164,8 @@ FF_INLINE V ff_vscaled_log_T(V x, T of_e, T of_e_tail, T of_2, T of_2_tail, T (*
   M odd = ff_vodd_logarithm_T(x);
   V n, f = ff_vreduce_log_T(ff_vwhere_T(odd, ALL(1), x), &n);
   V small = ff_vfma_T(ff_vlog_excess_T(f), ALL(of_e), ff_vfma_T(f, ALL(of_e_tail), n * of_2_tail));
-  return ff_vpatch_T(odd, ff_vfma_T(n, ALL(of_2), ff_vfma_T(f, ALL(of_e), small)), x, scalar);
+  V result = ff_vfma_T(n, ALL(of_2), ff_vfma_T(f, ALL(of_e), small));
+  return ff_vpatch_log_T(odd, result, x, scalar);
 }
 
 FF_OUTLINE V ff_vlog2_T(V x) {
@@ -224,6 +239,15 @@ FF_OUTLINE V ff_vpower_T(V x, V y) {
   return ff_vpatch2_T(odd, ff_vwhere_T(flips, -size, size), x, y, LIBM(pow));
 }
 
+/* For a constant base, whose logarithm is the sum of two doubles. */
+FF_INLINE V ff_vpower_of_T(T base, double high, double low, V y) {
+  M odd = ff_vabove_T(ff_vfabs_T(y), (BITS == 32 ? 87 : 708) / __builtin_fabs(high));
+  V exponent = ff_vwhere_T(odd, ALL(0), y), product = exponent * (T)high;
+  V lost = ff_vfma_T(exponent, ALL(high), -product);
+  V result = ff_vlong_exp_T(product, ff_vfma_T(exponent, ALL(ff_tail_T(high, low)), lost));
+  return ff_vpatch2_T(odd, result, ALL(base), y, LIBM(pow));
+}
+
 /* (head + *tail) times (b + b_tail), as a head, which is returned, and a tail. */
 FF_INLINE V ff_vlong_product_T(V head, V *tail, V b, V b_tail) {
   V product = head * b;
@@ -237,6 +261,7 @@ FF_INLINE V ff_vsmall_power_T(V x, int halves) {
   T limit = LIBM(ldexp)(1, (BIAS - 2 * MANTISSA) / (count + 1));
   V size = halves % 2 ? x : ff_vfabs_T(x);
   M odd = ff_vless_T(size, ALL(1 / limit)) | ff_vabove_T(size, limit);
+  if (halves > 0) odd &= ff_vnonzero_S((VS)x);
   V base = ff_vwhere_T(odd, ALL(1), x), power = count ? base : ALL(1), tail = ALL(0);
 #pragma GCC unroll 4
   for (int bit = 30 - __builtin_clz(count | 1); bit >= 0; bit--) {

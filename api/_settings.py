@@ -18,6 +18,7 @@ from framefuse.runtime.errors import (
 )
 from framefuse.runtime.progress import progress
 from framefuse.runtime.references import Exactly
+from framefuse.runtime.stats import bump
 
 if TYPE_CHECKING:
     from framefuse.runtime.cache import Cache
@@ -42,7 +43,18 @@ class Settings:
 
     def compile_frame(self, cache: Cache, function: Any, args: tuple[Any, ...]) -> None:
         """What native code calls on a miss, with the hook off."""
-        from framefuse._session import compile_frame
+        try:
+            from framefuse._session import compile_frame
+        except Exception as error:
+            if not config.suppress_errors:
+                raise
+            cache.close()
+            bump("fallbacks")
+            warn_once(
+                f"compiled functions run as plain Python, since the compiler cannot be loaded: "
+                f"{error!r}. Reinstall framefuse, and check that no file of yours hides a package."
+            )
+            return
 
         try:
             cache.fill(function, args, lambda: compile_frame(self, cache, function, args))

@@ -1,4 +1,4 @@
-"""Whether a floating-point error in NumPy would do more than issue a warning."""
+"""Whether a floating-point error in NumPy would do more than the warnings that kernels issue."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from framefuse.runtime._dispatch import float_errors_raise as float_errors_raise
 
 
 def _decide() -> bool:
-    modes = set(np.geterr().values())
+    state = np.geterr()
+    if state["under"] != "ignore":  # kernels do not look for underflow
+        return True
+    modes = set(state.values())
     return bool(modes - {"ignore", "warn"}) or ("warn" in modes and _runtime_warnings_raise())
 
 

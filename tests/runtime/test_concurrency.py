@@ -159,6 +159,14 @@ def test_a_reset_during_a_background_compile_holds():
     assert framefuse.stats().graphs == 1
 
 
+@pytest.fixture
+def quick_collections():
+    """Leaves out of them all that earlier tests have loaded."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 SOURCES = {
     "straight": "def f(x): return x * 2.0 + 1.0",
     "callee": "def g(x): return np.sin(x)\ndef f(x): return g(x) * table[0]",
@@ -168,7 +176,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
-def test_a_dropped_function_takes_everything_with_it(source):
+def test_a_dropped_function_takes_everything_with_it(source, quick_collections):
     def mappings():
         gc.collect()  # the function and its code
         gc.collect()  # what the code's caches held

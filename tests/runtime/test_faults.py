@@ -66,6 +66,13 @@ def test_a_broken_compiler(commands, cause, tmp_path, temporary, monkeypatch):
     assert eventually(lambda: not processes_in(temporary))
 
 
+def test_a_file_of_the_users_that_hides_a_dependency(tmp_path):
+    (tmp_path / "bytecode.py").write_text("raise ImportError('mine')")
+    done = run_python("-c", PROGRAM, PYTHONPATH=tmp_path)
+    assert done.stdout == "148.0 0 0\n"
+    assert done.stderr.count("no file of yours hides a package") == 1
+
+
 def test_a_killed_worker():
     def backend(graph, inputs):
         workers.run_jobs("signal:raise_signal", [(signal.SIGKILL,)])

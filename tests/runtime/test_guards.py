@@ -302,6 +302,8 @@ def test_float_error_state_is_followed():
         for mode, expected in [("raise", True), ("ignore", False), ("call", True), ("warn", False)]:
             with np.errstate(over=mode):
                 assert raises() == expected
+        with np.errstate(under="warn"):
+            assert raises()
         warnings.simplefilter("error", DeprecationWarning)
         assert not raises()
         warnings.simplefilter("error")

@@ -126,6 +126,20 @@ def test_a_list_from_outside_is_never_adopted():
     assert sorted(found) == sorted([*range(100_000)] * 3)
 
 
+def test_an_open_list_is_searched_and_extended_by_itself():
+    def f(a):
+        seen = [0]
+        for value in a:
+            if value not in seen:
+                seen.append(value)
+            elif seen.count(value) == 1 and seen.index(value) > 5:
+                seen.remove(value)
+        seen += seen
+        return seen
+
+    check(f, np.arange(200) * 7 % 23)
+
+
 def test_heaps_of_objects_and_bisection():
     def f(x, edges):
         heap = []

@@ -32,7 +32,7 @@ from framefuse.graph.types import (
     scalar_type_of,
 )
 from framefuse.runtime.guards import Predicate
-from framefuse.runtime.sources import Fixed, Item
+from framefuse.runtime.sources import Fixed
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import array_items, items
 from framefuse.tracer.models.array_items import Nested, Ragged, Row
@@ -172,16 +172,6 @@ def is_searchable(cx: Context, listed: Variable, item: Variable) -> bool:
     return is_open(cx, target) and holds_numbers(
         common_type(cx, [contents(cx, target), Tuple((item,))])
     )
-
-
-def untouched_item(cx: Context, target: Any, position: int) -> Variable | None:
-    """Of a long list from outside, without a guard on all the others."""
-    stored = items.stored_items(cx, target)
-    if stored.form is not Prefix.SOURCE or stored.parts or target.cls is not list:
-        return None
-    length = len(target.example)
-    is_there = length > LONG and -length <= position < length
-    return cx.inputs.lookup(Item(target.source, position)) if is_there else None
 
 
 def length(cx: Context, target: Object) -> Variable:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from framefuse.graph import sizes
-from framefuse.graph.types import INT
+from framefuse.graph.types import BOOL, INT
 from framefuse.runtime.sources import Attribute
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
@@ -321,6 +321,8 @@ def _same_item(cx: Context, a: Variable, b: Variable) -> Outcome:
 
 @models(*methods(_ALL, "__contains__"))
 def _contains(cx: Context, sequence: Variable, item: Variable) -> Outcome:
+    if open_lists.is_searchable(cx, sequence, item):
+        return open_lists.call_method(cx, operator.contains, cx.resolve(sequence), [item], BOOL)  # type: ignore[arg-type]
     found = Tuple(items.sequence_items(cx, sequence))
     if not found.parts:
         return FALSE
@@ -336,5 +338,11 @@ _SEARCHES = {"index": polyfills.index_of, "count": polyfills.count_of, "remove":
 def _search(cx: Context, method: Any, sequence: Variable, item: Variable) -> Outcome:
     if cx.class_of(sequence) is not method.__objclass__:
         raise GraphBreak(f"{method.__name__} is called on a subclass")
-    items.sequence_items(cx, sequence)
+    if open_lists.is_searchable(cx, sequence, item):
+        listed: Any = cx.resolve(sequence)
+        if method is list.remove:
+            return open_lists.change(cx, method, listed, [item])
+        return open_lists.call_method(cx, method, listed, [item], INT)
+    if not items.sequence_items(cx, sequence) and method.__name__ != "count":
+        raise LeaveToRaise
     return inline_ours(cx, _SEARCHES[method.__name__], sequence, item)

@@ -46,7 +46,7 @@ def plan_swap(out: Writer, outer: Node) -> Swap | None:
     if any(node.on_error and node not in assumed.settled for node in outer.region.walk()):
         return None
     proof = dependence.prove_independent(outer, views, may_alias, out.knows, assumed.simplify)
-    return proof and Swap(_swapped(out, outer, preparing, inner), assumed, proof)
+    return None if proof is None else Swap(_swapped(out, outer, preparing, inner), assumed, proof)
 
 
 def _is_perfect(

@@ -16,14 +16,20 @@ _SINGLE = ScalarType(np.float32)
 
 
 def simplify(planned: Graph, traced: Graph) -> None:
-    users = find_users(planned)
-    for node in wraparound.may_wrap(planned, traced, users) | counters.cannot_overflow(planned):
-        node.op, node.on_error = wraparound.UNCHECKED[node.op], None
+    _drop_checks(counters.cannot_overflow(planned))
+    # A checkpoint that goes with its last check no longer needs its values in full.
+    while wrapping := wraparound.may_wrap(planned, traced, users := find_users(planned)):
+        _drop_checks(wrapping)
     wraparound.fuse_modular_products(planned, traced, users)
     _narrow_roots(planned, users)
     if any(node.op is ops.IF for node in planned.body.walk()):
         unions.share_variables(planned)
         branches.straighten(planned)
+
+
+def _drop_checks(nodes: set[Node]) -> None:
+    for node in nodes:
+        node.op, node.on_error = wraparound.UNCHECKED[node.op], None
 
 
 def _narrow_roots(graph: Graph, users: Mapping[Value, Sequence[Node]]) -> None:

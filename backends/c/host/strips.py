@@ -197,7 +197,8 @@ class Strip:
 
     def _open_buffers(self, inside: list[Node]) -> list[Element]:
         """For each element stored to, which must stay the same throughout a pass."""
-        lanes, stored = self._lanes, {}
+        lanes = self._lanes
+        stored: dict[Element, None] = {}
         for node in inside:
             if node.op in (ops.VIEW, ops.RESHAPE):
                 lanes.note_view(node)

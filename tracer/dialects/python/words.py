@@ -86,6 +86,7 @@ def _mixing(name: str) -> Callable[..., Operand]:
 
 def _mask(builder: Builder, a: Operand, b: Operand) -> Operand:
     wide, other = (a, b) if is_wide(a) else (b, a)
+    operands: tuple[Operand, Operand]
     if isinstance(other, Value) and not isinstance(wide, Value):
         operands = _low_bits(builder, other), _constant(wide)
     elif isinstance(other, Value):

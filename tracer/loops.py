@@ -36,6 +36,7 @@ MOST_TRIPS = 1024
 # Unless a break is an error, a long loop is left to the interpreter rather than unrolled into
 # more nodes than this, or traced for more steps or branches.
 MOST_UNROLLED_NODES, MOST_STEPS_RETRACED, MOST_FORKS = 2000, 30_000, 1000
+GROWING_LISTS = "growing lists"  # a culprit: under a gradient, loops that fill lists are unrolled
 _MOST_PEELS = 2
 _MOST_UNSETTLED_PASSES = 8  # with paths that will not merge, or of a `while` on data
 _MOST_ATTEMPTS = 8
@@ -327,6 +328,8 @@ class Loops:
             if (out := self._unroll(path, loop, *limits, trips=trips.value)) is not None:
                 return out
             path = self._rewind(mark)
+        if GROWING_LISTS in cx.opaque and path.is_differentiated():
+            raise _CannotRoll(cx.opaque[GROWING_LISTS])
         cx.make_real([target])
         return self._mark(path)
 

@@ -73,14 +73,17 @@ def site_of(fn: Any, options: Options) -> Site:
 def run(fn: Any, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     cache, settings, code = _cache_of(fn, options)
     given = fn, options, args, kwargs
-    while (found := cache.lookup(_OUTERMOST, given)) is None:
-        cache.fill(_OUTERMOST, given, lambda: _add_entry(cache, settings, code, given))
+    if (found := cache.lookup(_OUTERMOST, given)) is None:
+        add = functools.cache(lambda: _add_entry(cache, settings, code, given))
+        cache.fill(_OUTERMOST, given, add)  # which leaves it to another thread that is at it
+        found = cache.lookup(_OUTERMOST, given) or add()
     entry, inputs = found
     index, *values = entry.run(*inputs)
     return _trampoline._finish(entry.exits[index], values)
 
 
-def _add_entry(cache: Cache, settings: Settings, code: CodeType, given: tuple[Any, ...]) -> None:
+def _add_entry(cache: Cache, settings: Settings, code: CodeType, given: tuple[Any, ...]) -> Any:
+    """Returns it, and its inputs."""
     started, site, place = time.perf_counter(), site_of(*given[:2]), _messages.definition_of(code)
     try:
         trace = _traced(given, site.history, settings.dynamic)
@@ -90,17 +93,19 @@ def _add_entry(cache: Cache, settings: Settings, code: CodeType, given: tuple[An
     logs.log("graph", "%s", trace.graph)
     stats.bump("graphs")
     stats.bump("recompiles", bool(cache.added))
+    inputs = [source.fetch(_OUTERMOST, given) for source in trace.sources]
     run = trace.graph.replay
     if cache.added >= config.recompile_limit:
         stats.bump("fallbacks")
     elif not config.disable:
-        run = _compiled(trace, settings, place, given) or run
+        run = _compiled(trace, settings, place, inputs) or run
     del cache.entries[_MOST_ENTRIES:]
     exits = [
         _session._ending(way, settings, _session._Resumer(settings, {}), 0) for way in trace.exits
     ]
-    cache.add(Entry(trace.guards, trace.sources, run, exits))
+    cache.add(entry := Entry(trace.guards, trace.sources, run, exits))
     stats.bump("compile_seconds", time.perf_counter() - started)
+    return entry, inputs
 
 
 def _traced(given: tuple[Any, ...], history: History, dynamic: bool | None) -> Trace:
@@ -110,8 +115,7 @@ def _traced(given: tuple[Any, ...], history: History, dynamic: bool | None) -> T
     return trace_call(_OUTERMOST, given, history, False)
 
 
-def _compiled(trace: Trace, settings: Settings, place: Any, given: tuple[Any, ...]) -> Any:
-    examples = [source.fetch(_OUTERMOST, given) for source in trace.sources]
+def _compiled(trace: Trace, settings: Settings, place: Any, examples: list[Any]) -> Any:
     try:
         return settings.compile_graph(trace.graph, examples)
     except BackendCompilerFailed as error:

@@ -6,10 +6,12 @@ request for the gradient follows it in the graph, and is fulfilled once the whol
 
 from __future__ import annotations
 
+import builtins
 import functools
 import linecache
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
+from types import BuiltinFunctionType
 from typing import Any
 
 import attrs
@@ -32,9 +34,11 @@ from framefuse.tracer.code.program import program_of
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects.numpy import catalogue
 from framefuse.tracer.exits import Departure
+from framefuse.tracer.loops import GROWING_LISTS
 from framefuse.tracer.models import items, numeric, tables
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import models, models_each
+from framefuse.tracer.recipes import Recipe
 from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.state import Frame
 from framefuse.tracer.variables import FALSE, Choice, Const, Data, Object, Tuple, Variable
@@ -110,7 +114,7 @@ def _model_evaluate(cx: Context, *args: Variable) -> Frame:
     frame = inline_ours(cx, gradient, *args)
     frame.is_differentiated = True
     is_outermost = cx.path.frames[0].program is program_of(outermost.__code__)
-    cx.graph_passes[gradient] = functools.partial(_fulfil, is_outermost)
+    cx.graph_passes[gradient] = functools.partial(_fulfil, is_outermost, cx.opaque)
     return frame
 
 
@@ -256,8 +260,9 @@ def _gradient_type(value: Value) -> Any:
     return kind
 
 
-def _fulfil(is_outermost: bool, graph: Graph) -> None:
-    """Within compiled code, a failure makes the gradient a graph break, which then raises."""
+def _fulfil(is_outermost: bool, opaque: Container[Hashable], graph: Graph) -> None:
+    """After a failure, try without lists that exist at run time. After that, within compiled code,
+    make the gradient a graph break, which raises if it is ever reached."""
     from framefuse.graph.autodiff import NotDifferentiable, differentiate
 
     program = program_of(gradient.__code__)
@@ -269,11 +274,13 @@ def _fulfil(is_outermost: bool, graph: Graph) -> None:
                     raise NotDifferentiable(*_break_inside(way))
         differentiate(graph, _name_of, refusal)
     except NotDifferentiable as error:
+        why = f"{error.why} ({error.location})" if error.location else error.why
+        has_objects = any(isinstance(n.call and n.call.target, Recipe) for n in graph.body.walk())
+        if has_objects and GROWING_LISTS not in opaque:
+            raise Restart(GROWING_LISTS, why) from None
         if is_outermost:
             raise refusal(error.why, error.location, error.remedy) from None
-        raise Restart(
-            program, f"{error.why} ({error.location})" if error.location else error.why
-        ) from None
+        raise Restart(program, why) from None
 
 
 def _break_inside(way: Departure) -> tuple[str, Location | None, str]:
@@ -285,7 +292,7 @@ def _break_inside(way: Departure) -> tuple[str, Location | None, str]:
 
 
 def _name_of(target: Any) -> str | None:
-    if getattr(target, "__self__", None) is math:
-        return f"math.{target.__name__}"
+    if type(target) is BuiltinFunctionType and any(target.__self__ is m for m in (math, builtins)):
+        return f"{target.__module__}.{target.__name__}"
     entry = catalogue.identify(target)
     return entry and entry.name

@@ -413,6 +413,15 @@ def lists_as_arrays(x):
     return sum(smooth) + max(smooth)
 
 
+@program(normal(2), normal(2))
+def pairs_of_arrays_in_a_list(x, v):
+    states = []
+    for _ in range(70):
+        x, v = x + 0.1 * v, v - 0.1 * x
+        states.append((x, v))
+    return np.array(states).std()
+
+
 Spring = namedtuple("Spring", "stiffness length")
 
 

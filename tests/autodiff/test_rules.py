@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -57,14 +58,16 @@ def test_every_primitive_on_floats_has_a_rule():
     def on_floats(op):
         return op.ufunc is None or any(loop.endswith("->d") for loop in op.ufunc.types)
 
-    elementwise = [op for op in ops.OPS.values() if op.kind is ops.Kind.ELEMENTWISE]
+    own = [op for op in ops.OPS.values() if hasattr(np, op.name) and op.ufunc]  # not a backend's
+    own += [op for op in vars(ops).values() if isinstance(op, ops.Op)]
+    elementwise = [op for op in own if op.kind is ops.Kind.ELEMENTWISE]
     names = {op.name for op in elementwise if on_floats(op) and "bfloat16" not in op.name}
     assert names <= {*rules.PARTIALS, *FLAT}
-    arrays = {op for op in vars(ops).values() if getattr(op, "kind", None) is ops.Kind.ARRAY}
+    arrays = {op for op in own if op.kind is ops.Kind.ARRAY}
     assert arrays - {*rules.arrays.READS} == {ops.EMPTY, ops.IOTA, ops.ARG_REDUCE}
 
 
 def test_every_rule_for_a_call_has_a_row():
-    text = "\n".join(ROWS.values())
+    words = set(re.findall(r"\w+", " ".join(ROWS.values())))
     names = [*rules.CALL_PARTIALS, *rules.library.RULES]
-    assert not [name for name in names if f".{name.rpartition('.')[2]}" not in text]
+    assert not [name for name in names if name.rpartition(".")[2] not in words]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from framefuse.graph.autodiff.rules.library import is_real, reverses
+from framefuse.graph.autodiff.rules.library import is_real, reverses, shape_of
 
 _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
@@ -21,6 +21,11 @@ def sort(
     a = xp.asarray(a)
     order, along = xp.argsort(a, axis, kind="stable"), 0 if axis is None else axis
     return xp.take_along_axis(g, xp.argsort(order, along), along).reshape(a.shape)
+
+
+@reverses("builtins.sorted", by="numbers")
+def sorted_numbers(xp: Any, g: Any, result: Any, numbers: Any, *, reverse: bool = False) -> Any:
+    return sort(xp, xp.array(g, ndmin=1)[:: -1 if reverse else 1], None, numbers)
 
 
 @reverses("partition", by="a", accepts=is_real)
@@ -82,6 +87,14 @@ def polyval(xp: Any, g: Any, result: Any, p: Any, x: Any) -> Any:
     p, x = xp.asarray(p), xp.asarray(x)
     slopes = p[:-1] * xp.arange(len(p) - 1, 0, -1)
     return lambda: g.ravel() @ xp.vander(x.ravel(), len(p)), lambda: g * xp.polyval(slopes, x)
+
+
+@reverses(
+    "polynomial.polynomial.polyval", by="x c", accepts=lambda given: len(shape_of(given["c"])) == 1
+)
+def polyval_from_lowest(xp: Any, g: Any, result: Any, x: Any, c: Any) -> Any:
+    by_c, by_x = polyval(xp, g, result, c[::-1], x)
+    return by_x, lambda: by_c()[::-1]
 
 
 @reverses("linspace", by="start stop")
@@ -146,6 +159,21 @@ def _moves_first(name: str, xp: Any, g: Any, result: Any, a: Any, *args: Any, **
 
 for _name in "block delete diagflat repeat resize roll ndarray.repeat".split():
     reverses(_name, by="a")(functools.partial(_moves_first, _name.removeprefix("ndarray.")))
+
+
+def _joins(name: str, xp: Any, g: Any, result: Any, arrays: Any) -> Any:
+    return _moves_first(name, xp, g, result, arrays)
+
+
+def _joins_along(name: str, xp: Any, g: Any, result: Any, arrays: Any, axis: Any = 0) -> Any:
+    return _moves_first(name, xp, g, result, arrays, axis)
+
+
+# These are library calls where they have very many pieces.
+for _name in ("array", "column_stack", "hstack", "vstack"):
+    reverses(_name, by="arrays")(functools.partial(_joins, _name))
+for _name in ("concatenate", "stack"):
+    reverses(_name, by="arrays")(functools.partial(_joins_along, _name))
 
 
 @reverses("insert", by="arr values")

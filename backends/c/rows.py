@@ -7,6 +7,7 @@ a time, so the results are NumPy's own.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +34,10 @@ _PER_PIECE = 1 << 16
 def share_out_rows(graph: Graph) -> None:
     for node in graph.body.walk():
         if node.call is not None and (by_rows := _by_rows(node)) is not None:
-            node.call = attrs.evolve(node.call, target=by_rows)
+            named = functools.update_wrapper(
+                functools.partial(by_rows), by_rows.function, updated=()
+            )
+            node.call = attrs.evolve(node.call, target=named)
 
 
 def _by_rows(node: Node) -> ByRows | None:

@@ -44,3 +44,10 @@ def test_an_error_is_that_of_the_plain_call(shared_out):
     compiled(x, np.array([2]))
     with pytest.raises(ValueError, match=r"kth\(=12\) out of bounds \(10\)"):
         compiled(x, np.array([12]))
+
+
+def test_explain_names_the_call_that_the_user_made(shared_out):
+    report = str(framefuse.explain(lambda x: np.sort(x * 2))(np.ones((40, 10))))
+    assert shared_out
+    assert "numpy.sort" in report
+    assert "ByRows" not in report

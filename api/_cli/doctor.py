@@ -79,7 +79,8 @@ def _checks() -> dict[str, Callable[[], str]]:
 
 def _examine(name: str, check: Callable[[], str]) -> Finding:
     try:
-        return Finding(name, "ok", check())
+        with contextlib.redirect_stdout(sys.stderr):  # a backend that prints would spoil the JSON
+            return Finding(name, "ok", check())
     except _Absent as absent:
         return Finding(name, "absent", str(absent))
     except Exception as error:

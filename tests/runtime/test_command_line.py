@@ -7,6 +7,7 @@ import pytest
 from scripts import run_python
 
 from framefuse.__main__ import main
+from framefuse.backends import registry
 from framefuse.runtime import diskcache
 
 
@@ -27,9 +28,10 @@ def doctor(capsys):
     return {check["name"]: (check["status"], check["detail"]) for check in report["checks"]}
 
 
-def test_doctor_runs_a_kernel(capsys):
+def test_doctor_runs_a_kernel(capsys, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {"chatty": lambda graph, _: print(graph) or graph})
     checks = doctor(capsys)
-    assert checks["backend c"][0] == checks["backend eager"][0] == "ok"
+    assert checks["backend c"][0] == checks["backend chatty"][0] == "ok"
     assert "fault" not in [status for status, _ in checks.values()]
 
 

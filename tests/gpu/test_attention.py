@@ -19,8 +19,8 @@ def skipping_in_short_rows():
 
 
 def operands(dtype, length=150):
-    q, k, v = np.random.default_rng(0).standard_normal((3, 2, length, 24)).astype(dtype)
-    return q, k, v[..., :20].copy(), np.arange(length)
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, length, 12)).astype(dtype)
+    return q, k, v[..., :10].copy(), np.arange(length)
 
 
 def softmax(x):
@@ -34,7 +34,7 @@ def causal(q, k, v, at):
 
 def documents_with_alibi(q, k, v, at):
     scores = q @ k.transpose(0, 2, 1) - np.abs(at[:, None] - at).astype(q.dtype) / 8
-    scores = np.where(at[:, None] // 70 != at // 70, -1e9, scores)
+    scores = np.where(at[:, None] // 70 != at // 70, -3e4, scores)
     return softmax(scores) @ v
 
 
@@ -47,7 +47,7 @@ def in_place_with_a_bias(q, k, v, at):
 
 
 def normalised_afterwards(q, k, v, at):
-    scores = np.einsum("bid,bjd->bij", q, k) / np.sqrt(24)
+    scores = np.einsum("bid,bjd->bij", q, k) / np.sqrt(12)
     weights = np.exp(scores - scores.max(-1)[..., None])
     return np.einsum("bij,bje->bie", weights, v) / weights.sum(-1)[..., None]
 
@@ -60,7 +60,7 @@ def fused(machine):
     "fn, dtype, skips",
     [
         (causal, np.float16, True),
-        (documents_with_alibi, np.float32, True),
+        (documents_with_alibi, np.float16, True),
         (in_place_with_a_bias, np.float32, True),
         (normalised_afterwards, np.float32, False),
     ],
@@ -79,7 +79,7 @@ def test_a_window_within_captured_documents_of_any_length(machine):
         near = abs(at[:, None] - at) < 40
         return softmax(np.where(same & near, q @ k.swapaxes(1, 2) / 5, -np.inf)) @ v
 
-    for length in (130, 150, 141):
+    for length in (130, 141, 135):
         captured["ids"] = machine.place(np.arange(length) // 50)
         machine.check(f, *operands(np.float16, length), rtol=4e-3)
     assert framefuse.stats().graphs == len(fused(machine)) == 2

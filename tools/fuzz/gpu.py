@@ -113,8 +113,12 @@ def work(job: int, args: argparse.Namespace) -> list[Verdict]:
     for seed in range(args.seed + job, args.seed + args.count, args.jobs):
         if time.monotonic() > deadline:
             break
-        source = generate(seed, args.themes)
+        source, start = generate(seed, args.themes), time.monotonic()
         verdicts.append(verdict := worker.judge(source))
+        if args.verbose:
+            print(
+                f"{seed} {verdict.kind} in {time.monotonic() - start:.1f} s\n", end="", flush=True
+            )
         if verdict.failed:
             args.output.mkdir(parents=True, exist_ok=True)
             (args.output / f"{args.arrays}_{seed}.py").write_text(source)
@@ -133,6 +137,7 @@ def main() -> int:
     add("--themes", nargs="+", choices=THEMES, help="use these in every program")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="programs at once")
     add("--output", type=Path, default=Path("fuzz-failures"), help="the folder for what fails")
+    add("-v", "--verbose", action="store_true", help="print a line for each program")
     args = parser.parse_args()
     with ProcessPoolExecutor(args.jobs, max_tasks_per_child=1) as pool:
         shares = pool.map(functools.partial(work, args=args), range(args.jobs))

@@ -31,7 +31,7 @@ _FINEST_SCALE = 2.0**-12
 # By itemsize, for heads up to 64 wide: queries, unused, keys, warps and pipeline stages.
 _SHAPES = {
     2: ProductShape(128, 0, 64, 8, 3),
-    4: ProductShape(64, 0, 32, 4, 2),
+    4: ProductShape(32, 0, 64, 4, 2),
     8: ProductShape(32, 0, 32, 4, 2),
 }
 

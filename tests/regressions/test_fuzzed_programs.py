@@ -12,6 +12,6 @@ PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
 
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
 def test_program_agrees(path):
-    verdict = judge(path.read_text(encoding="utf-8"), Setup("c"))
+    verdict = judge(path.read_text(encoding="utf-8"), Setup("c", checks=("warnings", "layout")))
     assert verdict.kind == "ok", verdict.detail
     assert framefuse.stats().compile_seconds > 0

@@ -28,7 +28,7 @@ from framefuse.runtime.guards import (
     IsObject,
     SameObject,
 )
-from framefuse.runtime.sources import MISSING, Attribute, Fixed, Item, Source
+from framefuse.runtime.sources import MISSING, Applied, Attribute, Fixed, Item, Source
 from framefuse.tracer import constants
 from framefuse.tracer.constants import is_instance
 from framefuse.tracer.libraries import LIBRARIES
@@ -45,9 +45,14 @@ from framefuse.tracer.variables import (
     Tuple,
     Unread,
     Variable,
+    is_const,
 )
 
 LONGEST_CONTAINER = 2048  # each item of a container that is read becomes a guard or an input
+
+
+def _none_is_handled() -> bool:
+    return sys.exception() is None
 
 
 class Inputs:
@@ -170,6 +175,10 @@ class Inputs:
             return False
         return source not in self._variables and self.read_class(source) is str
 
+    def caller_is_handling(self) -> bool:
+        """Whether the traced call comes from inside an exception handler."""
+        return not is_const(self.read(Applied(_none_is_handled)), True)
+
     def read_already(self, source: Source) -> Variable | None:
         return self._variables.get(source)
 
@@ -227,6 +236,9 @@ class Inputs:
             return self._number(source, example)
         if is_instance(example, tuple) and not cls.__dictoffset__ and cls.__basicsize__ == 24:
             return self._tuple(source, example)
+        if is_instance(example, tuple) and constants.is_frozen_class(cls):
+            if cls.__module__.partition(".")[0] in LIBRARIES:  # a torch.Size, or a result of `max`
+                return self._tuple(source, example)
         if constants.is_plain_data(example) and not is_instance(example, tuple):
             return self._equal(source, example)
         if cls is types.BuiltinFunctionType and (method := self._bound_builtin(source, example)):

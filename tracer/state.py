@@ -34,6 +34,7 @@ class Frame:
     generator: Object | None = None
     default: Variable | None = None
     is_ours: bool = False  # it runs one of our Python models of a builtin
+    called_at: Location | None = None  # remembered by `Path.location`
     is_differentiated: bool = False  # a gradient will be taken of what it calls
 
     @property
@@ -93,8 +94,12 @@ class Path:
         self.heap[owner] = {**self.heap.get(owner, {}), key: variable}
 
     def location(self) -> Location | None:
-        location = None
-        for frame in self.frames:
+        known = len(self.frames) - 1
+        while known > 0 and self.frames[known].called_at is None:
+            known -= 1
+        location = self.frames[known].called_at if known > 0 else None
+        for frame in self.frames[max(known, 0) :]:
+            frame.called_at = location
             if not frame.is_ours:
                 code = frame.program.code
                 location = Location(code.co_filename, frame.step.line, code.co_name, location)

@@ -124,11 +124,8 @@ class Backward:
     def _stand_in(self, kind: Any, numbers: Sequence[Any]) -> torch.Tensor:
         """For an input whose values no gradient depends on."""
         known = dict(zip(self._symbols, numbers))
-        shape: list[Any]
-        strides: list[Any]
-        shape, strides = (
-            [sizes.substitute(size, known) for size in each] for each in (kind.shape, kind.strides)
-        )
+        measured: Any = [sizes.substitute(size, known) for size in kind.shape + kind.strides]
+        shape, strides = measured[: kind.ndim], measured[kind.ndim :]
         reach = 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides))
         ones = torch.ones(reach, dtype=kind.element, device=kind.place)
         return ones.as_strided(shape, strides).detach().requires_grad_(kind.requires_grad)

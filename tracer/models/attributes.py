@@ -5,13 +5,12 @@ from __future__ import annotations
 import collections
 import contextvars
 import functools
-import sys
 import types
 from typing import Any
 
 import numpy as np
 
-from framefuse.runtime.sources import MISSING, Applied, Attribute, InstanceAttribute
+from framefuse.runtime.sources import MISSING, Attribute, InstanceAttribute
 from framefuse.tracer import constants, recipes
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.code.program import program_of
@@ -287,6 +286,8 @@ def _bind(cx: Context, found: Variable, instance: Variable, cls: type, name: str
     if is_method(cx, found):
         return found if is_absent(instance) else Method((found, instance))
     found = cx.resolve(found)
+    if issubclass(kind, property) and kind.__get__ is property.__get__:
+        kind = property
     if kind is staticmethod:
         return _held(found, "__func__")
     if kind is classmethod and is_method(cx, _held(found, "__func__")):
@@ -343,14 +344,10 @@ def _stored_attribute(cx: Context, descriptor: Any, owner: Variable, name: str) 
     raise GraphBreak(f"the attribute {name!r} of a {cx.class_of(owner).__name__} is not modelled")
 
 
-def _is_handling() -> bool:
-    return sys.exception() is not None
-
-
 def _derived_attribute(cx: Context, owner: Object, name: str) -> Variable | None:
     if name == "__traceback__":
         return Traceback((owner,)) if cx.path.field(owner, Field.RAISED_AT) else NONE
-    if name == "__context__" and cx.constant(cx.inputs.read(Applied(_is_handling))):
+    if name == "__context__" and cx.inputs.caller_is_handling():
         return None  # it may be the exception that a caller is handling
     if name == "maxlen":
         return Const(sequences.maximum_length(cx, owner))

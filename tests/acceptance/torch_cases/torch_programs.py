@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 
+import numpy as np
 from casekit import case, outcome
 
 with contextlib.suppress(ImportError):
@@ -353,6 +354,42 @@ def questions_about_tensors(jit):
 
     seed()
     return jit(f)(randn(3, 4), randn(3, 4))
+
+
+@case(whole=True, needs=TORCH)
+def numpy_integers_as_sizes(jit):
+    def f(x, count):
+        padded = torch.cat([x, torch.zeros(count, device=x.device)])
+        return padded[:count] * len(padded), padded.shape
+
+    seed()
+    f = jit(f)
+    return [f(randn(4), np.int64(count)) for count in (3, 5)]
+
+
+@case(whole=True, rtol=1e-4, needs=TORCH)
+def flex_attention_with_masks_alone(jit):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    seed()
+    attend, outs = jit(flex_attention), []
+    query, key, value = randn(2, 8, 4, 16).transpose(1, 2), randn(2, 2, 8, 16), randn(2, 2, 8, 16)
+    for allowed in (lambda b, h, q, k: q >= k, lambda b, h, q, k: q > k + h):
+        mask = create_block_mask(allowed, None, 4, 8, 8, device=DEVICE)
+        outs.append(attend(query, key, value, block_mask=mask, scale=0.3, enable_gqa=True))
+    return outs, [out.stride() for out in outs]
+
+
+@case(whole=True, needs=TORCH)
+def sampling_from_distributions(jit):
+    def act(logits, mean):
+        choice = torch.distributions.Categorical(logits=logits)
+        spread = torch.distributions.Normal(mean, 2.0)
+        picked, drawn = choice.sample(), spread.rsample()
+        return picked, choice.log_prob(picked) + choice.entropy(), spread.log_prob(drawn)
+
+    seed()
+    return jit(act)(leaf(3, 4), leaf(3))
 
 
 @case(whole=True, rtol=2e-4, needs=TORCH)

@@ -22,8 +22,17 @@ _NOT_OPERATIONS = _names(
     frombuffer from_dlpack as_strided as_strided_ as_strided_copy as_strided_scatter
     """
 )
+# How the names begin of the private ones that torch's own Python, or its users, call.
+_PRIVATE_OPERATIONS = tuple(
+    """
+    _foreach_ _fused_ _scaled_ _grouped_ _weight_ _int_mm _transformer_encoder_layer_fwd
+    _native_multi_head_attention _is_all_true _is_any_true _standard_gamma _sample_dirichlet
+    """.split()
+)
 # The shape of the result follows from values, which they read without saying so.
 READS_VALUES = _names("tensor_split _pack_padded_sequence _pad_packed_sequence")
+# They take an array of NumPy's as data.
+CONVERTS_ARRAYS = _names("from_numpy tensor as_tensor asarray new_tensor")
 # They read values only to check them.
 CHECKS_VALUES = _names(
     "cross_entropy nll_loss gaussian_nll_loss multinomial normal fill_ masked_fill masked_fill_"
@@ -31,7 +40,7 @@ CHECKS_VALUES = _names(
 # The rank or the number of the results follows from sizes.
 NEEDS_SIZES = _names(
     "squeeze squeeze_ unbind chunk split unsafe_chunk unsafe_split tensor_split hsplit vsplit"
-    " dsplit tolist"
+    " dsplit tolist flatten tensordot"
 )
 # A float decides the shape of the result, whether it is a copy, or which kernel lays it out.
 NEEDS_FLOATS = _names(
@@ -107,10 +116,7 @@ def _native_operations() -> dict[Any, str]:
 
 
 def _is_operation(name: str) -> bool:
-    is_public = not name.startswith("_") or name.startswith(("_foreach_", "_scaled_", "_grouped_"))
-    is_fused = name in ("_transformer_encoder_layer_fwd", "_native_multi_head_attention", "_int_mm")
-    is_fused |= name.startswith(("_fused_", "_weight_"))
-    return (is_public or is_fused) and name not in _NOT_OPERATIONS
+    return name.startswith(_PRIVATE_OPERATIONS) if name[0] == "_" else name not in _NOT_OPERATIONS
 
 
 def qualified_name(target: Any) -> str | None:

@@ -11,7 +11,7 @@ import attrs
 from framefuse.graph.builder import Builder, NoRule, WouldRaise
 from framefuse.graph.ir import Value, leaves, map_leaves
 from framefuse.graph.sizes import Expr
-from framefuse.graph.types import BOOL, FLOAT, ArrayType, ObjectType
+from framefuse.graph.types import BOOL, INT, ArrayType, ObjectType, ScalarType
 from framefuse.tracer.dialects.torch import catalogue, tensors
 from framefuse.tracer.dialects.torch.calls import TriedCall, is_static
 from framefuse.tracer.dialects.torch.expansion import add_expanded
@@ -57,8 +57,10 @@ class TorchDialect:
         except Refused as error:
             is_certain = is_static(operands) and all(map(is_tensor, operands))
             raise (WouldRaise if is_certain else NoRule)(f"torch says: {error}") from None
-        if short_name in catalogue.READS_VALUES or short_name in catalogue.CHECKS_VALUES:
-            trial = attrs.evolve(trial, reads_values=short_name in catalogue.READS_VALUES)
+        if short_name in catalogue.CHECKS_VALUES:
+            trial = attrs.evolve(trial, reads_values=False)
+        if short_name in catalogue.READS_VALUES or _hides_sizes(name, operands):
+            trial = attrs.evolve(trial, reads_values=True)
         result = _add(TriedCall(builder, self.mode, name, target, args, kwargs, operands, trial))
         if trial.changes_gradients:
             self.mode = attrs.evolve(self.mode, gradients_vary=True)
@@ -91,15 +93,28 @@ def _name(target: Any, args: Sequence[Any]) -> str:
 
 
 def _check_operands(name: str, operands: Sequence[Value]) -> None:
+    prefix, _, short_name = name.partition(".")
+    is_arithmetic = prefix == "operator" and not short_name.endswith("item")
     for kind in (value.type for value in operands):
         if isinstance(kind, ObjectType):
             raise NoRule("the type of an operand is not known while tracing")
         if isinstance(kind, ArrayType) and kind.library not in ("torch", "numpy"):
             raise NoRule("the arrays belong to different libraries")
-        if kind == BOOL and not name.startswith("operator."):
-            raise NoRule(_NEEDS_CONSTANT)
-        if kind == FLOAT and name.partition(".")[2] in catalogue.NEEDS_FLOATS:
-            raise NoRule(_NEEDS_CONSTANT)
+        if isinstance(kind, ScalarType) and kind != INT and not is_arithmetic:
+            # A trial has no value for it, and it might be a length, an axis or an option.
+            if kind.dtype.kind in "biu" or short_name in catalogue.NEEDS_FLOATS:
+                raise NoRule(_NEEDS_CONSTANT)
+
+
+def _hides_sizes(name: str, operands: Sequence[Value]) -> bool:
+    """Whether an operand that is not a tensor may hold what the result's shape follows from."""
+    others = [value.type for value in operands if not is_tensor(value) and value.type != INT]
+    if name.startswith("ops."):
+        return bool(others)
+    is_converted = name.partition(".")[2] in catalogue.CONVERTS_ARRAYS
+    return not is_converted and any(
+        isinstance(k, ArrayType) and k.dtype.kind != "f" for k in others
+    )
 
 
 def _add(call: TriedCall) -> Any:

@@ -4,9 +4,10 @@ import torch
 
 from framefuse.tracer.libraries import Library
 from framefuse.tracer.models.torch import (  # noqa: F401
+    attention,
     attributes,
     autograd,
-    higher_order,
+    checkpoints,
     optimisers,
     sizes,
     state,

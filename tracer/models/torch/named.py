@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
+from typing import Any
+
+from torch import enable_grad
 
 from framefuse.graph.types import OBJECT
 from framefuse.tracer.context import Context
-from framefuse.tracer.models.registry import AnyModel, Model
+from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.registry import AnyModel, Model, Outcome
 from framefuse.tracer.signals import LeaveToRaise
-from framefuse.tracer.variables import NONE, Const, Variable
+from framefuse.tracer.variables import NONE, Const, Variable, is_const
 
 _MODELS: dict[str, Model] = {}
 
@@ -51,6 +55,23 @@ def _enter(cx: Context, function: Const, manager: Variable) -> Variable:
 @models_named("autograd.profiler.record_function.__exit__")
 def _leave(cx: Context, function: Const, manager: Variable, *error: Variable) -> Variable:
     return cx.effect(function.value, manager, NONE, NONE, NONE, can_fail=False)
+
+
+@models_named("distributions.utils.lazy_property.__get__")
+def _lazy_property(
+    cx: Context, function: Const, descriptor: Variable, instance: Variable, owner: Variable = NONE
+) -> Outcome:
+    """Through the class it gives a `property`, which is only ever asked whether it is lazy."""
+    if is_const(cx.resolve(instance), None):
+        return descriptor
+    return inline_ours(cx, _compute_once, descriptor, instance)
+
+
+def _compute_once(descriptor: Any, instance: Any) -> Any:
+    with enable_grad():
+        value = descriptor.wrapped(instance)
+    setattr(instance, descriptor.wrapped.__name__, value)
+    return value
 
 
 @models_named("_check", "_check_value", "_check_type", "_check_index")

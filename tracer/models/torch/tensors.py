@@ -34,12 +34,12 @@ _GLUE = tuple(
     nn.utils.spectral_norm nn.utils.clip_grad autograd.grad_mode autograd.function amp.autocast_mode
     cpu.amp cuda.amp optim.optimizer optim.lr_scheduler optim.sgd optim.adam optim.adagrad
     optim.rmsprop utils._contextlib utils._foreach_utils _jit_internal _VF backends.mha compiler
-    jit._trace _dynamo.mutation_guard
+    jit._trace distributions _dynamo.mutation_guard
     """.split()
 )
 _GLUE_FUNCTIONS = """
     is_tensor typename _assert checkpoint_sequential _get_current_dispatch_mode_stack
-    record_function.__init__ annotate
+    record_function.__init__ annotate is_tensor_like
 """.split()
 _FIRST = Const(0)
 _JOINS = (torch.stack, torch.cat, torch.concat)
@@ -53,6 +53,11 @@ def is_glue(function: types.FunctionType) -> bool:
     module, name = str(function.__globals__.get("__name__")), function.__code__.co_qualname
     is_listed = name.partition(".<locals>")[0] in _GLUE_FUNCTIONS
     return module.startswith(_GLUE) or (is_listed and module.partition(".")[0] == "torch")
+
+
+def type_of(cx: Context, variable: Variable) -> TensorType | None:
+    kind = getattr(getattr(cx.resolve(variable), "value", None), "type", None)
+    return kind if isinstance(kind, TensorType) else None
 
 
 def read(inputs: Inputs, source: Source, tensor: torch.Tensor) -> Variable:

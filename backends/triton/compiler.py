@@ -82,6 +82,7 @@ def lower(source: KernelSource, capability: int) -> tuple[dict[str, Any], dict[s
 
     names = {"jit": triton.jit, "tl": tl, "libdevice": libdevice}
     names |= {"fold": tl.reduce, "scan": tl.associative_scan, "cuda": cuda}
+    names["COMPILED"] = tl.constexpr(True)
     function = source.define(names | {"OVERLAPS": tl.constexpr(capability >= OVERLAPS_FROM)})
     aligned = {(i,): [["tt.divisibility", 16]] for i, known in enumerate(source.aligned) if known}
     program = ASTSource(function, dict(zip(function.arg_names, source.signature)), attrs=aligned)

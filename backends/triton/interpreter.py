@@ -97,7 +97,7 @@ class _Function(InterpretedFunction):  # type: ignore[misc]
 class InterpretedKernel:
     def __init__(self, source: KernelSource) -> None:
         names = {"jit": _Function, "tl": tl, "libdevice": _LIBDEVICE, "fold": _fold, "scan": _scan}
-        self._function = source.define(names | {"OVERLAPS": False})
+        self._function = source.define(names | {"OVERLAPS": False, "COMPILED": False})
         self._signature = source.signature
 
     def __call__(self, programs: int, *arguments: Any) -> None:

@@ -10,6 +10,7 @@ from triton import jit
 from triton.language.extra import cuda, libdevice
 
 OVERLAPS = tl.constexpr(True)  # the compiler sets this for the GPU at hand
+COMPILED = tl.constexpr(True)  # rather than interpreted
 
 
 @jit
@@ -18,6 +19,15 @@ def take_turn():
     if OVERLAPS:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+
+
+@jit
+def opaque(x):
+    """A float64 whose origin Triton cannot see: its `tl.dot` aborts on one from a narrower load."""
+    if COMPILED:
+        return tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [x], tl.float64, False, 1)
+    else:
+        return x
 
 
 @jit

@@ -17,7 +17,8 @@ import attrs
 class KernelSource:
     """All that the compiler needs.
 
-    text: functions that use `jit`, `tl`, `libdevice`, `cuda`, `fold`, `scan` and `OVERLAPS`.
+    text: functions that use `jit`, `tl`, `libdevice`, `cuda`, `fold`, `scan` and the flags of
+        `intrinsics`.
     entry: the name of the function that is launched, which profilers show.
     signature: the Triton type of each parameter, such as "*fp32" or "i64".
     aligned: for each parameter, whether it is a multiple of 16 (of 16 bytes, for a pointer).

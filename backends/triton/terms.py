@@ -289,7 +289,10 @@ class TermWriter:
         text = self._term(term).text
         if mask := self._mask(frozenset(inner.tiles), ()):
             text = f"tl.where({mask.text}, {text}, {elementwise.constant(term.dtype.type(0))})"
-        return self._spread(text, tiles)
+        text = self._spread(text, tiles)
+        loads = (part for part in ir.walk_terms([term]) if isinstance(part, ir.Load))
+        is_widened = term.dtype == np.float64 and any(load.dtype.itemsize < 8 for load in loads)
+        return f"opaque({text})" if is_widened else text
 
     def _dot(self, left: str, right: str, total: str, dtype: np.dtype[Any]) -> str:
         """Never through TF32, which keeps only ten bits."""

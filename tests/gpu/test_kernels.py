@@ -143,6 +143,11 @@ def test_a_matrix_product_fuses_with_its_neighbours(machine, dtype):
     assert any("tl.dot" in source.text for source in machine.sources)
 
 
+def test_a_float64_product_of_narrower_operands(machine):
+    machine.check(lambda x, mask: x @ mask, normal(20, 14, dtype=np.float64), normal(14, 15) > 0)
+    assert "tl.dot" in machine.sources[0].text
+
+
 def test_int8_weights_are_never_widened_in_memory(machine):
     def f(x, w, scale):
         return (x @ w.astype(x.dtype).T) * scale

@@ -241,3 +241,15 @@ def test_vector_loops_warn_only_of_what_is_computed():
         framefuse.compile(guarded, fullgraph=True)(x, np.zeros(80))
         framefuse.compile(unguarded, fullgraph=True)(x, np.zeros(80))
     assert [str(warning.message)[:14] for warning in caught] == ["divide by zero"]
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("special", [np.nan, -np.inf])
+def test_scalars_leave_no_flag_for_a_kernel_to_report(special, recwarn):
+    def f(x, y):
+        x[1] = x[0] + x[2] if x[0] > x[2] else x[0] - x[2]
+        return y + 1
+
+    x = np.array([special, 0, 1])
+    check(f, x, x.copy())
+    assert not recwarn.list

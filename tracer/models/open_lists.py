@@ -348,6 +348,8 @@ def stacked(cx: Context, function: Any, target: Object) -> Variable | None:
         kind = _as_array(_as_record(kind))
     if not isinstance(kind, ArrayType) or kind.strides != contiguous_strides(kind.shape):
         return None
+    if len(lengths) > 1 and kind.dtype != float:  # a row may have been empty, or changed since
+        return None
     shape = (*lengths, *kind.shape)
     result = attrs.evolve(kind, shape=shape, strides=contiguous_strides(shape), writeable=True)
     if kind.library != "numpy":

@@ -55,6 +55,8 @@ def write_kernel(out: Writer, node: Node) -> None:
     name, code = out.program.kernel(kernel, serial=out.mode.in_task, repeated=out.mode.in_loop)
     if costs.fixed_cost(node) is None:
         out.spend(out.size(costs.array_work(node)))
+    if node in out.program.after_comparisons:
+        out.line("ff_clear_float_errors();")
     arguments = list(map(out.name, (*node.args, *kernel.symbols)))
     arguments += [f"&{out.define(result)}" for result in node.results]
     out.line(f"status |= {name}({', '.join(arguments)});")

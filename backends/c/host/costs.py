@@ -14,6 +14,8 @@ from framefuse.graph.sizes import Size
 FUEL = 1 << 16  # as in the engine: the work between two polls
 _COSTS = {python_ops.LIBM: 20, ops.CALL: 100}
 _MOST_OVERCOUNTED = 2048  # a bound may be far above the work, and polls are not free
+_LIMITS = frozenset(2**bits - 1 for bits in (15, 16, 31, 32, 63, 64))
+_USUAL_KERNEL = 64  # the work of one whose extent is not known in advance
 _USUAL_PASSES = 16  # of a loop whose trip count is not known in advance
 
 
@@ -59,19 +61,24 @@ def _own_cost(node: Node) -> int:
     return _COSTS.get(node.op, 1)
 
 
+def _has_telling_bound(symbol: sizes.Symbol) -> bool:
+    """The limit of a dtype says nothing of a number that was loaded."""
+    return symbol.upper is not None and symbol.upper not in _LIMITS
+
+
 def likely_work(node: Node, is_known: Callable[[sizes.Symbol], bool]) -> Size:
     """An estimate of all the work, over the symbols that are known beforehand."""
 
-    def guess(size: Size) -> Size:
+    def guess(size: Size, usual: int = _USUAL_PASSES) -> Size:
         unknown = [symbol for symbol in sizes.symbols(size) if not is_known(symbol)]
-        if any(symbol.upper is None for symbol in unknown):
-            return _USUAL_PASSES
+        if not all(map(_has_telling_bound, unknown)):
+            return usual
         if not unknown:
             return size
-        return guess(sizes.substitute(size, {s: s.upper // 2 + 1 for s in unknown}))  # type: ignore[operator]
+        return guess(sizes.substitute(size, {s: s.upper // 2 + 1 for s in unknown}), usual)  # type: ignore[operator]
 
     if node.op in (plan_ops.KERNEL, ops.MATMUL):
-        return guess(array_work(node))
+        return guess(array_work(node), _USUAL_KERNEL)
     if node.region is None:
         return _own_cost(node)
     inside = sum(likely_work(inner, is_known) for inner in node.region.nodes)

@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from framefuse.backends.c.host.unions import is_copy
+from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import ops
 from framefuse.graph.ir import Graph, Node, Region, Value
 
@@ -116,6 +117,29 @@ def may_signal(node: Node) -> bool:
     return dtype.kind in "fc" and node.op.name not in _QUIET and not _is_gentle(node)
 
 
+def kernels_after_comparisons(graph: Graph) -> set[Node]:
+    """Comparing a NaN raises a flag, which these kernels could take for an error of their own."""
+    found = set()
+
+    def visit(region: Region, is_raised: bool) -> None:
+        for node in region.nodes:
+            if node.op is KERNEL and is_raised:
+                found.add(node)
+                is_raised = False
+            elif node.region is not None:
+                compares = any(map(_compares_floats, node.region.walk()))
+                visit(node.region, is_raised or (compares and node.op is ops.LOOP))
+                is_raised |= compares
+            is_raised |= _compares_floats(node)
+
+    visit(graph.body, False)
+    return found
+
+
+def _compares_floats(node: Node) -> bool:
+    return node.op.name in _COMPARING and any(v.type.dtype.kind in "fc" for v in node.operands())
+
+
 def only_errors_raise_flags(body: Region) -> bool:
     """Whether the processor's flags, after a loop, show exactly what NumPy would warn of.
 
@@ -139,7 +163,7 @@ def only_errors_raise_flags(body: Region) -> bool:
         if node.op is ops.WHERE or (node.op is ops.CAST and is_wild_copy(node)):
             continue
         floats = [value for value in node.operands() if value.type.dtype.kind in "fc"]
-        if node.op.name in _COMPARING and floats:
+        if _compares_floats(node):
             return False
         if node.results and node.result.type.is_python:
             is_wild = any(value in made and value not in tame for value in floats)

@@ -12,7 +12,7 @@ import attrs
 from framefuse import runtime
 from framefuse.backends.c import kernels
 from framefuse.backends.c.host import counters
-from framefuse.backends.c.host.float_checks import find_float_checks
+from framefuse.backends.c.host.float_checks import find_float_checks, kernels_after_comparisons
 from framefuse.backends.c.host.lifetimes import Lifetimes
 from framefuse.backends.c.host.simplify import find_users
 from framefuse.backends.c.host.sites import Sites
@@ -41,6 +41,7 @@ class Program:
         self.extents = counters.extents(graph)
         self.lifetimes = Lifetimes(graph)
         self.float_checks = find_float_checks(graph)
+        self.after_comparisons = kernels_after_comparisons(graph)
         self.sites = Sites(graph.inputs)
         self.stopwatch = Stopwatch(graph) if timed else None
         self.definitions: list[str] = []

@@ -110,12 +110,12 @@ def is_native(dtype: np.dtype[Any]) -> bool:
     return dtype.char in "?bhilqBHILQefdFD" and dtype.isnative and dtype.metadata is None
 
 
-def scalar_type_of(constant: object) -> ScalarType | None:
+def scalar_type_of(constant: Any) -> ScalarType | None:
     """The type of a number that compiled code can hold."""
     cls = type(constant)
     if cls in PYTHON_SCALARS:
         fits = not isinstance(constant, int) or -(2**63) <= constant < 2**63
         return ScalarType(cls) if fits else None
-    if isinstance(constant, np.generic) and cls is constant.dtype.type:
+    if issubclass(cls, np.generic) and cls is constant.dtype.type:
         return ScalarType(cls) if is_native(constant.dtype) else None
     return None

@@ -33,6 +33,7 @@ from framefuse.tracer.variables import (
     Range,
     Slice,
     Suspended,
+    Table,
     Tuple,
     Unread,
     Variable,
@@ -261,6 +262,9 @@ class Context:
             return Tuple(tuple(map(self.wrap, value)), form)
         if cls is list:
             return self.new(list, {Field.ITEMS: Tuple(tuple(map(self.wrap, value)))})
+        if cls is dict and all(map(constants.is_plain_data, value)):
+            table = Table(tuple(map(self.wrap, value.values())), (tuple(value), True))
+            return self.new(dict, {Field.ITEMS: table})
         if cls is slice or cls is range:
             parts = tuple(map(self.wrap, (value.start, value.stop, value.step)))
             return Slice(parts) if cls is slice else Range(parts)

@@ -165,7 +165,8 @@ def _departure(
     unshared = _unshared_iterators(cx) if details.get("resumes") else ()
     for frame, scope, stack in kept:
         if frame.generator is not None:
-            raise Restart(frame.program, why)
+            needs_constant = getattr(details.get("cause"), "needs_constant", False)
+            raise Restart(frame.program, why, needs_constant=needs_constant)
         private = tuple(k for k, held in enumerate(stack) if held in unshared)
         layouts.append(
             FrameLayout(frame.program, frame.index, (*scope,), len(stack), frame.is_ours, private)

@@ -24,7 +24,7 @@ from framefuse.tracer.merge import Merger, Mismatch
 from framefuse.tracer.models import iteration
 from framefuse.tracer.recipes import check_iterator
 from framefuse.tracer.regions import next_serial
-from framefuse.tracer.signals import Fork, GraphBreak, LeaveToRaise, Restart
+from framefuse.tracer.signals import Fork, GraphBreak, LeaveToRaise, OverBudget, Restart
 from framefuse.tracer.state import Path
 from framefuse.tracer.variables import Choice, Const, Data, Field, Object, Unread, Variable
 
@@ -37,6 +37,7 @@ MOST_TRIPS = 1024
 # more nodes than this, or traced for more steps or branches.
 MOST_UNROLLED_NODES, MOST_STEPS_RETRACED, MOST_FORKS = 2000, 30_000, 1000
 GROWING_LISTS = "growing lists"  # a culprit: under a gradient, loops that fill lists are unrolled
+_DEEPEST = 15  # replay is Python source, in which blocks nest 20 deep at most
 _MOST_PEELS = 2
 _MOST_UNSETTLED_PASSES = 8  # with paths that will not merge, or of a `while` on data
 _MOST_ATTEMPTS = 8
@@ -122,6 +123,10 @@ class Loops:
             return self._unroll(self._rewind(mark), loop, known + 1, math.inf, anyhow=True) or []
         try:
             return self._roll(mark, loop, trips, peeled)
+        except Restart as restart:
+            if not restart.needs_constant:
+                raise
+            return self._unroll_instead(mark, loop, trips, _CannotRoll(restart.why))
         except _CannotRoll as failure:
             if failure.peel and peeled < _MOST_PEELS:
                 done = self._runner.run_pass(self._rewind(mark), loop)
@@ -155,8 +160,8 @@ class Loops:
             path = self._rewind(mark)
             if count is not None and failure.why:
                 self._cx.builder.specialise(self._cx.size_of(trips))  # type: ignore[arg-type]
-            limit = MOST_TRIPS if count is not None else SHORT_TRIPS_FOR_LISTS
-            most_nodes = self._most_nodes if (count or 0) > SHORT_TRIPS_FOR_LISTS else math.inf
+            limit = SHORT_TRIPS_FOR_LISTS if loop.item is None else MOST_TRIPS
+            most_nodes = self._most_nodes if (count or limit) > SHORT_TRIPS_FOR_LISTS else math.inf
             out = self._unroll(path, loop, limit + 1, most_nodes, trips=count, anyhow=True)
             if out is not None:
                 return out
@@ -272,6 +277,8 @@ class Loops:
         self, entry: Path, head: Merger, initial: list[Any], loop: Loop, trips: Variable | None
     ) -> tuple[Node, Pass]:
         cx = self._cx
+        if sum(node.op is ops.LOOP for node in cx.regions.enclosing(entry.place.region)) > _DEEPEST:
+            raise OverBudget(f"its loops nest more than {_DEEPEST} deep")
         born = min([next_serial(), *(s.order[0] for s in _new_symbols(head))]) - 1
         last = None if trips is None else _if_positive(cx.size_of(trips)) - 1
         counter = Value(INT, Symbol(lower=0, upper=last))

@@ -45,8 +45,8 @@ class Fork(Exception):
 class Restart(Exception):
     """Trace again from the start, with a break wherever `culprit` would be inlined."""
 
-    def __init__(self, culprit: Hashable, why: str) -> None:
-        self.culprit, self.why = culprit, why
+    def __init__(self, culprit: Hashable, why: str, *, needs_constant: bool = False) -> None:
+        self.culprit, self.why, self.needs_constant = culprit, why, needs_constant
 
 
 class OverBudget(Exception):

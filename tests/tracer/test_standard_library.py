@@ -1,6 +1,7 @@
 """Programs that lean on the standard library. Each is traced whole."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -55,6 +56,10 @@ class Signal:
 class Settings:
     steps: int
     rate: float = 2.0
+
+
+class Level(enum.IntEnum):
+    HIGH = 3
 
 
 class Channel(enum.StrEnum):
@@ -167,6 +172,28 @@ def annotations_enums_and_quiet_logging(x):
     LOGGER.debug("mean %s", x.mean())
     print(x.max(), file=sys.stderr)
     return scale(x), Channel.LEFT == "l", Channel("l").upper()
+
+
+@program
+def stack_of_contexts(x):
+    log = []
+    with contextlib.ExitStack() as stack:
+        factor = stack.enter_context(contextlib.nullcontext(2))
+        stack.callback(log.append, "left")
+        x = x * factor
+    return x, log, sys.exc_info()
+
+
+@program
+def builtins_on_constant_containers(x):
+    sizes = {"rows": 2, "columns": 3}
+    label = "{rows} by {columns}".format_map(sizes)
+    return x + int.from_bytes(b"\x01"), label, str(sizes), sizes.keys() - {"rows"}, f"{ {1} }"
+
+
+@program
+def int_enums_promote_as_numpy_has_it(x):
+    return x.astype(np.int8) * Level.HIGH, x[Level.HIGH]
 
 
 @pytest.mark.parametrize("fn", PROGRAMS)

@@ -94,7 +94,15 @@ _STORED: dict[str, Variable] = {
     "default_factory": NONE,
     "maxlen": ABSENT,
 }
-_DESCRIBING = ("__name__", "__qualname__", "__doc__", "__module__", "__mro__", "__flags__")
+_DESCRIBING = (
+    "__name__",
+    "__qualname__",
+    "__doc__",
+    "__module__",
+    "__mro__",
+    "__flags__",
+    "__bases__",
+)
 _OF_FUNCTIONS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__")
 _FIELD_OF_NAMED_TUPLE = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 
@@ -349,6 +357,9 @@ def _derived_attribute(cx: Context, owner: Object, name: str) -> Variable | None
         return Traceback((owner,)) if cx.path.field(owner, Field.RAISED_AT) else NONE
     if name == "__context__" and cx.inputs.caller_is_handling():
         return None  # it may be the exception that a caller is handling
+    if owner.cls is functools.partial and name in ("func", "args", "keywords"):
+        given, keywords = cx.path.heap[owner][Field.ARGUMENTS].parts  # type: ignore[attr-defined]
+        return {"func": given.parts[0], "args": Tuple(given.parts[1:]), "keywords": keywords}[name]
     if name == "maxlen":
         return Const(sequences.maximum_length(cx, owner))
     if name == "value" and owner.cls is StopIteration:

@@ -32,7 +32,7 @@ from framefuse.tracer.models import (
     polyfills,
 )
 from framefuse.tracer.models.attributes import get_attribute
-from framefuse.tracer.models.calls import call, call_special, pure
+from framefuse.tracer.models.calls import call, call_special, pure, pure_of_type
 from framefuse.tracer.models.frames import inline_in_place_of, inline_ours
 from framefuse.tracer.models.registry import Outcome, models, models_each
 from framefuse.tracer.models.sequences import collect_first
@@ -150,15 +150,15 @@ def _exception_matches(cx: Context, error: Variable, wanted: Variable) -> Variab
 
 @models(sys.exception)
 def _current_exception(cx: Context) -> Variable:
-    if cx.path.handling is None:
+    if cx.path.handling is None and cx.inputs.caller_is_handling():
         raise GraphBreak("the exception that a caller is handling is asked for")
-    return cx.path.handling
+    return cx.path.handling or NONE
 
 
 @models(sys.exc_info)
 def _exception_info(cx: Context) -> Variable:
     error = _current_exception(cx)
-    return Tuple((_type(cx, error), error, Traceback((error,))))
+    return Tuple((NONE,) * 3 if error is NONE else (_type(cx, error), error, Traceback((error,))))
 
 
 # Numbers
@@ -194,6 +194,8 @@ def _extreme(cx: Context, builtin: Any, /, *args: Variable, **options: Variable)
     if not options and items.known_items(cx, iterable) == ():
         raise LeaveToRaise
     if _is_for_the_library(cx, iterable):
+        if isinstance(cx.resolve(options.get("default", NONE)), Object):
+            raise GraphBreak("an object is the default for a library call's result")
         return numeric.library_call(cx, builtin, args, options)
     return inline_ours(cx, polyfills.extreme, builtin, iterable, **options)
 
@@ -267,14 +269,14 @@ def _text(cx: Context, builtin: Any, /, *args: Variable) -> Outcome:
     first = cx.resolve(args[0]) if args else NONE
     if isinstance(first, Object) and first.cls is type:
         return cx.fold(builtin, *args)
-    if isinstance(first, Object) and first.cls is not list:
+    if isinstance(first, Tuple) and first.form is not None:
         return _text_of_object(cx, builtin, first, args[1:])
-    if all(map(cx.is_static, args)):
-        return cx.fold(builtin, *args)
-    return numeric.library_call(cx, builtin, args, {}, STRING)
+    if isinstance(first, Object) and first.cls not in (list, dict, set):
+        return _text_of_object(cx, builtin, first, args[1:])
+    return pure_of_type(cx, builtin, args, {}, STRING)
 
 
-def _text_of_object(cx: Context, builtin: Any, instance: Object, rest: Any) -> Outcome:
+def _text_of_object(cx: Context, builtin: Any, instance: Variable, rest: Any) -> Outcome:
     if builtin is format and not any(map(cx.constant, rest)):
         if is_const(classes.special(cx, instance, "__format__"), object.__format__):
             builtin, rest = str, ()
@@ -282,7 +284,9 @@ def _text_of_object(cx: Context, builtin: Any, instance: Object, rest: Any) -> O
         builtin = repr
     method = classes.special(cx, instance, f"__{builtin.__name__}__")
     if is_absent(method):
-        raise GraphBreak(f"{builtin.__name__}() of a {instance.cls.__name__} is not modelled")
+        raise GraphBreak(
+            f"{builtin.__name__}() of a {cx.class_of(instance).__name__} is not modelled"
+        )
     if builtin is format and not rest:
         rest = (Const(""),)
     if isinstance(method, Const):
@@ -293,6 +297,11 @@ def _text_of_object(cx: Context, builtin: Any, instance: Object, rest: Any) -> O
 @models(type.__repr__)
 def _text_of_class(cx: Context, cls: Variable) -> Variable:
     return cx.fold(type.__repr__, cls)
+
+
+@models(BaseException.__repr__)
+def _exception_text(cx: Context, error: Variable) -> Outcome:
+    return inline_ours(cx, polyfills.exception_text, error)
 
 
 @models(BaseException.__str__)

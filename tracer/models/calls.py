@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from framefuse.graph.printer import callable_name
+from framefuse.graph.types import INERT, Type
 from framefuse.runtime import directives, hook
 from framefuse.runtime.guards import IsObject
 from framefuse.runtime.sources import Attribute
@@ -24,6 +25,7 @@ from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import Const, Data, Method, Object, Unread, Variable, is_absent
 
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_GIVING_OBJECTS = ("to_bytes", "hex", "as_integer_ratio", "__format__")  # methods of numbers
 _IMMUTABLE = (str, bytes, int, float, complex, frozenset, range, slice, np.dtype)
 
 
@@ -102,12 +104,23 @@ def _call_constant(
         return inline(cx, callee, args, kwargs)
     if isinstance(target, type):
         return MODELS[type.__call__](cx, callee, *args, **kwargs)
+    if (
+        any(getattr(target, "__self__", None) is cls for cls in _IMMUTABLE)
+        or target is str.maketrans
+    ):
+        return pure(cx, target, *args, **kwargs)
     receiver = cx.resolve(args[0]) if args else None
+    if (
+        getattr(target, "__objclass__", None) in _IMMUTABLE
+        and receiver
+        and _is_data_in_an_enum(receiver)
+    ):
+        return cx.fold(target, *args)
     if receiver is not None and _is_method_of(cx, target, receiver):
         if numeric.is_python_number(receiver) and isinstance(receiver, Data):
+            if target.__name__ in _GIVING_OBJECTS:
+                return numeric.library_call(cx, target, args, kwargs)
             return numeric.call(cx, PYTHON, target, args, kwargs)
-        if _is_data_in_an_enum(receiver) and isinstance(target, _DESCRIPTORS):
-            return cx.fold(target, *args)
         if issubclass(cx.class_of(receiver), enum.Enum) and isinstance(target, _DESCRIPTORS):
             if target.__objclass__ is str:
                 return cx.fold(target, *args, **kwargs)
@@ -130,15 +143,27 @@ def _is_method_of(cx: Context, target: Any, receiver: Variable) -> bool:
 
 def pure(cx: Context, target: Any, /, *args: Variable, **kwargs: Variable) -> Variable:
     """A builtin that only computes from plain data: now if it can be, else when the graph runs."""
+    return pure_of_type(cx, target, args, kwargs, INERT)
+
+
+def pure_of_type(
+    cx: Context,
+    target: Any,
+    args: Sequence[Variable],
+    kwargs: Mapping[str, Variable],
+    returns: Type,
+) -> Variable:
     structure = [numeric.plain_operand(cx, arg) for arg in (*args, *kwargs.values())]
     if not all(map(_is_constant, structure)):
-        return numeric.library_call(cx, target, args, kwargs)
+        return numeric.library_call(cx, target, args, kwargs, returns)
     named = dict(zip(kwargs, structure[len(args) :], strict=True))
     return cx.fold(lambda: target(*structure[: len(args)], **named))
 
 
 def _is_constant(structure: Any) -> bool:
-    if type(structure) in (tuple, list):
+    if type(structure) is dict:
+        return _is_constant(list(structure.values()))
+    if type(structure) in (tuple, list, set):
         return all(map(_is_constant, structure))
     if type(structure) is slice:
         return _is_constant((structure.start, structure.stop, structure.step))

@@ -90,6 +90,8 @@ def _result_type(described: Any, like: ArrayType | None) -> Any:
 @models(np.errstate)
 def _errstate(cx: Context, **modes: Variable) -> Variable:
     constants = {name: cx.constant(mode) for name, mode in modes.items()}
+    if "call" in constants.values() or "log" in constants.values():
+        raise GraphBreak("np.errstate has float errors call a function of yours")
     # Even "warn" may raise, if a warning filter says so.
     is_strict = any(mode not in ("ignore", None) for mode in constants.values())
     named: dict[str, Variable] = {name: cx.wrap(mode) for name, mode in constants.items()}

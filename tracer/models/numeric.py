@@ -22,7 +22,7 @@ from framefuse.tracer.dialects import NUMPY, PYTHON
 from framefuse.tracer.dialects.protocol import Dialect
 from framefuse.tracer.dialects.python import for_library
 from framefuse.tracer.libraries import LIBRARIES, library_among
-from framefuse.tracer.models import items, open_lists
+from framefuse.tracer.models import items, open_lists, tables
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     Const,
@@ -196,8 +196,8 @@ def call(
     kwargs: Mapping[str, Variable],
 ) -> Variable:
     if dialect is NUMPY and target not in _INDIFFERENT_TO_INT_CLASS:
-        if any(is_number_in_an_enum(cx.resolve(arg)) for arg in (*args, *kwargs.values())):
-            raise GraphBreak("an IntEnum takes part in NumPy's promotion", "use its .value")
+        args = [_as_numpy_reads(cx, arg) for arg in args]
+        kwargs = {name: _as_numpy_reads(cx, arg) for name, arg in kwargs.items()}
     if target in _STACKERS and len(args) == 1 and not kwargs:
         if (stacked := _stack_open_list(cx, target, cx.resolve(args[0]))) is not None:
             return stacked
@@ -226,6 +226,15 @@ def call(
         raise GraphBreak(why, needs_constant=counts) from None
     except WouldRaise:
         raise LeaveToRaise from None
+
+
+def _as_numpy_reads(cx: Context, argument: Variable) -> Variable:
+    """From NumPy 2.1 a subclass of int is an int64, not a weak scalar."""
+    if not is_number_in_an_enum(cx.resolve(argument)):
+        return argument
+    member = cx.constant(argument)
+    is_weak = (np.zeros(1, np.uint8) * type("Sample", (int,), {})(1)).dtype == np.uint8
+    return Const(int(member) if is_weak else np.int64(member))
 
 
 def _stack_open_list(cx: Context, target: Any, listed: Any) -> Variable | None:
@@ -296,4 +305,15 @@ def plain_operand(cx: Context, variable: Variable) -> Any:
         and not open_lists.is_open(cx, variable)
     ):
         return [plain_operand(cx, item) for item in items.sequence_items(cx, variable)]
+    if isinstance(variable, Object) and variable.cls in (dict, set):
+        return _plain_table(cx, variable)
     return operand(cx, variable)
+
+
+def _plain_table(cx: Context, table: Object) -> Any:
+    keys = items.known_items(cx, table) or ()
+    if not all(map(cx.is_static, keys)) or (table.cls is set and table.source is not None):
+        raise GraphBreak(f"a {table.cls.__name__} of objects is passed to a builtin")
+    if table.cls is set:
+        return items.members(cx, table)
+    return {key: plain_operand(cx, value) for key, value in tables.entries(cx, table).items()}

@@ -142,6 +142,9 @@ def _super(cx: Context, *args: Variable) -> Variable:
 def _remember_call(
     cx: Context, cls: type, first: Variable, /, *args: Any, **kwargs: Any
 ) -> Variable:
+    if cls is functools.partial and cx.class_of(first) is cls:  # Python flattens these
+        (first, *earlier), named = _remembered(cx, first)
+        args, kwargs = (*earlier, *args), named | kwargs
     made_from = Tuple((Tuple((first, *args)), tables.new_dict(cx, kwargs)))
     wrapper = cx.new(cls, {Field.ARGUMENTS: made_from})
     classes.add_namespace(cx, wrapper)

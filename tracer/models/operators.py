@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from framefuse.graph.types import BOOL, STRING
+from framefuse.graph.types import BOOL, STRING, ObjectType
 from framefuse.tracer.constants import is_annotation
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import classes, numeric, outside, polyfills
-from framefuse.tracer.models.calls import call, call_special, is_method, pure
+from framefuse.tracer.models.calls import call, call_special, is_method, pure, pure_of_type
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.identity import identical
-from framefuse.tracer.models.registry import Outcome, methods, models, models_each
+from framefuse.tracer.models.registry import MODELS, Outcome, methods, models, models_each
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     FALSE,
@@ -44,6 +44,7 @@ _ON_STRINGS = {
     **dict.fromkeys((operator.add, operator.iadd), STRING),
     **{getattr(operator, name): BOOL for name in _MIRRORED},
 }
+_ON_SETS = (operator.and_, operator.or_, operator.sub, operator.xor)
 _BY_IDENTITY = {operator.eq: operator.is_, operator.ne: operator.is_not}
 _UNARY: dict[Any, str] = {
     operator.neg: "__neg__",
@@ -69,7 +70,13 @@ def _is_builtin_sequence(cx: Context, variable: Variable) -> bool:
 def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
     a, b = cx.resolve(a), cx.resolve(b)
     if isinstance(a, Const) and isinstance(a.value, str | bytes) and function is operator.mod:
-        return pure(cx, function, a, b)
+        values = Tuple(b.parts) if isinstance(b, Tuple) else b
+        return pure_of_type(cx, function, (a, values), {}, ObjectType(type(a.value), inert=True))
+    if function in _BY_IDENTITY and any(isinstance(x, View) and x.form == "keys" for x in (a, b)):
+        if {cx.class_of(a), cx.class_of(b)} <= {type({}.keys()), set, frozenset}:
+            return inline_ours(cx, polyfills.compare_as_sets, function, a, b)
+    if function in _ON_SETS and View in (type(a), type(b)):
+        return MODELS[View](cx, function, a, b)
     if isinstance(a, Address) and isinstance(b, Address) and function in _BY_IDENTITY:
         return call(cx, Const(_BY_IDENTITY[function]), (*a.parts, *b.parts))
     if isinstance(a, Address) or isinstance(b, Address):
@@ -185,6 +192,8 @@ def _by_special_method(cx: Context, name: str, owner: Variable, *args: Variable)
     method = classes.special(cx, owner, name)
     if is_absent(method):
         if isinstance(owner, Object) and issubclass(owner.cls, type):
+            if name == "__getitem__" and hasattr(owner.example, "__class_getitem__"):
+                return inline_ours(cx, polyfills.call_method, owner, "__class_getitem__", *args)
             raise GraphBreak(f"a class is used through {name}")
         raise LeaveToRaise
     return call_special(cx, method, owner, *args)
@@ -195,6 +204,9 @@ def subscript(
     cx: Context, function: Any, owner: Variable, key: Variable, *value: Variable
 ) -> Outcome:
     owner = cx.resolve(owner)
+    is_indexed = numeric.is_array(owner) or _is_builtin_sequence(cx, owner)
+    if is_indexed and function is not operator.contains and _has_index_method(cx, key):
+        return inline_ours(cx, polyfills.by_index_method, function, owner, key, *value)
     if numeric.is_numeric(owner):
         return numeric.apply(cx, function, owner, key, *value)
     if isinstance(owner, Const) and type(owner.value).__module__.startswith("numpy.lib"):
@@ -213,6 +225,11 @@ def subscript(
         if not isinstance(classes.special(cx, owner, "__contains__"), Const):
             return inline_ours(cx, polyfills.contains_by_method, owner, key)
     return _by_special_method(cx, _SUBSCRIPTS[function], owner, key, *value)
+
+
+def _has_index_method(cx: Context, key: Variable) -> bool:
+    key = cx.resolve(key)
+    return isinstance(key, Object) and isinstance(classes.special(cx, key, "__index__"), Object)
 
 
 @models(len)

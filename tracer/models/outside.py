@@ -11,13 +11,13 @@ from framefuse.graph import sizes
 from framefuse.graph.types import INT
 from framefuse.runtime.sources import MISSING, Applied, Item, Source
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import items, open_lists
+from framefuse.tracer.models import items
 from framefuse.tracer.variables import Const, Data, Field, Object, Prefix, Tuple, Unread, Variable
 
 
 def _appended(cx: Context, owner: Variable) -> tuple[Variable, ...] | None:
     """If it is a list from outside that has at most been appended to, the items added."""
-    if not isinstance(owner, Object) or owner.cls is not list or open_lists.is_open(cx, owner):
+    if not isinstance(owner, Object) or owner.cls is not list:
         return None
     stored = items.stored_items(cx, owner)
     return stored.parts if stored.form is Prefix.SOURCE else None

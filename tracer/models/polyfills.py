@@ -118,6 +118,10 @@ def remove(items: list[Any], unwanted: Any) -> None:
     [].remove(unwanted)  # raises
 
 
+def compare_as_sets(compare: Any, a: Any, b: Any) -> Any:
+    return compare(set(a), set(b))
+
+
 def compare_sequences(compare: Any, a: tuple[Any, ...], b: tuple[Any, ...]) -> Any:
     for left, right in zip(a, b, strict=False):
         if not same_item(left, right):
@@ -164,6 +168,15 @@ def convert_by_method(cls: Any, method: Any, /, *args: Any) -> Any:
     return cls(result) if cls in (int, float) else result
 
 
+def exception_text(error: BaseException) -> str:
+    shown = f"({error.args[0]!r})" if len(error.args) == 1 else repr(error.args)
+    return type(error).__name__ + shown
+
+
+def by_index_method(function: Any, owner: Any, key: Any, *value: Any) -> Any:
+    return function(owner, operator.index(key), *value)
+
+
 # Containers
 
 
@@ -179,6 +192,11 @@ def extend(add: Any, container: Any, iterable: Iterable[Any]) -> None:
 
 def extend_in_place(items: list[Any], more: Iterable[Any]) -> list[Any]:
     list.extend(items, more)
+    return items
+
+
+def repeat_in_place(items: list[Any], times: int) -> list[Any]:
+    items[:] = items * times
     return items
 
 

@@ -12,10 +12,21 @@ from framefuse.tracer.models import items, iteration, keys
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
 from framefuse.tracer.models.sequences import collect_first
 from framefuse.tracer.signals import GraphBreak
-from framefuse.tracer.variables import NONE, Address, Const, Field, Members, Object, Tuple, Variable
+from framefuse.tracer.variables import (
+    NONE,
+    Address,
+    Const,
+    Field,
+    Members,
+    Object,
+    Tuple,
+    Variable,
+    View,
+)
 
 _ON_ONE = "add discard remove __contains__"
 _CHANGING = "add discard remove clear update difference_update intersection_update"
+_CHANGING += " symmetric_difference_update"
 _IN_PLACE = "__ior__ __iand__ __isub__ __ixor__"
 _READING = (
     "__len__ __contains__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __or__ __and__ __sub__ __xor__"
@@ -95,6 +106,38 @@ def _method(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
     cx.write(target, method, *map(cx.wrap, arguments))
     cx.path.set_field(target, Field.ITEMS, _members(history))
     return target if name in _IN_PLACE.split() else NONE
+
+
+@models(View)
+def _on_keys(cx: Context, function: Any, *operands: Variable) -> Variable:
+    """An operator with a dict's keys on one side."""
+    concrete: list[Any] = []
+    for operand in operands:
+        if isinstance(operand, View) and operand.form == "keys":
+            concrete.append((_keys_view, _keys(cx, items.view_items(cx, operand))))
+        elif isinstance(operand, Object) and operand.cls is set:
+            concrete.append((_rebuilt, items.history(cx, operand)))
+        else:
+            raise GraphBreak(f"a dict's view is combined with a {cx.class_of(operand).__name__}")
+    history = ((_become_result, (function, *concrete)),)
+    if _members(history).parts:
+        raise GraphBreak("the keys of a dict are combined, and some are objects")
+    return _new_set(cx, history)
+
+
+def _keys_view(found: Sequence[Any]) -> Any:
+    return dict.fromkeys(found).keys()
+
+
+def _rebuilt(history: tuple[Any, ...]) -> set[Any]:
+    made: set[Any] = set()
+    for method, arguments in history:
+        method(made, *arguments)
+    return made
+
+
+def _become_result(target: set[Any], function: Any, *operands: Any) -> None:
+    target |= function(*[make(argument) for make, argument in operands])
 
 
 def _become(target: set[Any], history: tuple[Any, ...]) -> None:

@@ -21,7 +21,7 @@ from framefuse.tracer.code.intrinsics import NOTHING
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import cells, classes, frames, polyfills, tables
 from framefuse.tracer.models.calls import call
-from framefuse.tracer.models.frames import inline_in_place_of
+from framefuse.tracer.models.frames import inline_in_place_of, inline_ours
 from framefuse.tracer.models.registry import Outcome, models, models_named
 from framefuse.tracer.recipes import native_base
 from framefuse.tracer.signals import GraphBreak
@@ -96,6 +96,20 @@ def count_elements(counts: Any, iterable: Iterable[Any]) -> None:
         counts[item] = counts.get(item, 0) + 1
 
 
+def copy_deque(items: Any) -> Any:
+    return type(items)(items, items.maxlen)
+
+
+def deques_equal(items: Any, other: Any) -> Any:
+    return list(items) == list(other) if isinstance(other, collections.deque) else NotImplemented
+
+
+def add_note(error: Any, note: str) -> None:
+    if not isinstance(note, str):
+        raise TypeError(f"note must be a str, not {type(note).__name__!r}")
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def count_in(iterable: Iterable[Any], wanted: Any) -> int:
     return polyfills.count_of(list(iterable), wanted)
 
@@ -115,8 +129,15 @@ def _log(cx: Context, method: Object, logger: Variable, /, *args: Any, **kwargs:
     raise GraphBreak("a message is logged", "log it outside the compiled code")
 
 
+def hash_by_method(method: Any, subject: Any) -> int:
+    value = method(subject)
+    return value if -(2**63) <= value < 2**63 and value != -1 else hash(value)
+
+
 @models(hash)
-def _hash(cx: Context, subject: Variable) -> Variable:
+def _hash(cx: Context, subject: Variable) -> Outcome:
+    if isinstance(method := classes.special(cx, subject, "__hash__"), Object):
+        return inline_ours(cx, hash_by_method, method, subject)
     if not constants.is_key(cx.constant(subject)):
         raise GraphBreak(f"the hash of a {cx.class_of(subject).__name__} is not modelled")
     return cx.fold(hash, subject)
@@ -132,5 +153,10 @@ inline_in_place_of(
         np.generic.__deepcopy__: copy_array,
         collections._count_elements: count_elements,  # type: ignore[attr-defined]
         operator.countOf: count_in,
+        collections.deque.count: count_in,
+        collections.deque.copy: copy_deque,
+        collections.deque.__eq__: deques_equal,
+        list.__imul__: polyfills.repeat_in_place,
+        BaseException.add_note: add_note,
     }
 )

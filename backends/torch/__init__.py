@@ -12,6 +12,7 @@ from typing import Any
 from framefuse.backends.plan.planner import is_library_call
 from framefuse.backends.torch.checkpoints import apply_checkpoints
 from framefuse.backends.torch.fused import Fuser
+from framefuse.backends.torch.masks import share_attention_masks
 from framefuse.backends.torch.partition import partition
 from framefuse.graph.ir import Graph
 from framefuse.runtime import logs, stats
@@ -24,5 +25,6 @@ def compile_graph(graph: Graph, **settings: Any) -> Callable[..., tuple[Any, ...
     left = (node for node in fused.body.walk() if node.call and not fuser.made(node.call.target))
     stats.bump("library_calls", sum(map(is_library_call, left)))
     logs.log("fusion", "%s", fused)
+    share_attention_masks(fused)
     apply_checkpoints(fused)
     return fused.replay

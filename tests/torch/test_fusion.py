@@ -114,6 +114,18 @@ def test_a_checkpoint_saves_only_its_inputs():
     assert kept > 0 == left
 
 
+def test_layers_share_a_mask_until_it_changes():
+    def f(x, mask):
+        for layer in range(3):
+            x = F.scaled_dot_product_attention(x, x, x, attn_mask=mask.expand(2, 1, 8, 8))
+            x = F.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+            mask[0, 0, :, layer] = False
+        return x, x.stride()
+
+    x, mask = randn(2, 2, 8, 16), torch.ones(1, 1, 8, 8, dtype=torch.bool, device=DEVICE).triu()
+    Comparison(rtol=1e-4).check(f(x, mask.clone()), compiled(f)(x, mask))
+
+
 def test_an_optimiser_step_is_fused(always_fuse):
     def train(wrap):
         torch.manual_seed(0)

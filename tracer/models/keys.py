@@ -64,7 +64,7 @@ def to_find(cx: Context, variable: Variable, known: Known) -> Any:
     """
     variable = cx.resolve(variable)
     is_known = not isinstance(variable, Data) or cx.can_specialise(variable.value)
-    if is_known or not can_be_compared(cx, variable, known()):
+    if is_known or library_of(variable) or not can_be_compared(cx, variable, known()):
         return to_store(cx, variable, known)
     is_integer = issubclass(cx.class_of(variable), np.integer)
     number = numeric.to_python(cx, variable, integral=is_integer)

@@ -18,7 +18,8 @@ int lists_init(void)
     deque_type = module ? (PyTypeObject *)PyObject_GetAttrString(module, "deque") : NULL;
     Py_XDECREF(module);
     for (int type = NPY_BOOL; type <= NPY_DOUBLE; type++)
-        number_formats[type] = (Format){KIND_SCALAR, .detail = (PyObject *)PyArray_DescrFromType(type)};
+        number_formats[type] =
+            (Format){KIND_SCALAR, .detail = (PyObject *)PyArray_DescrFromType(type)};
     number_formats[FF_PYTHON_BOOL].kind = KIND_BOOL;
     number_formats[FF_PYTHON_INT].kind = KIND_INT;
     number_formats[FF_PYTHON_FLOAT].kind = KIND_FLOAT;
@@ -133,7 +134,7 @@ const ff_number *list_peek(ff_frame *frame, ff_cell *cell, int width, int64_t in
     bool is_there = index >= 0 && index < PyList_GET_SIZE(object);
     if (!is_there || !unbox_item(PyList_GET_ITEM(object, index), width, room))
         return NULL;
-    if (Py_REFCNT((PyObject *)object) == 1)
+    if (Py_REFCNT(object) == 1)
         list_open(frame, cell, width);
     return room;
 }
@@ -157,15 +158,11 @@ int list_spill(ff_cell *cell)
         else
             Py_CLEAR(items);
     }
-    if (items && PyList_CheckExact(cell->object)) /* nothing else knows the empty one */
-        Py_SETREF(*(PyObject **)&cell->object, items);
-    else {
-        PyObject *extended = items ? PySequence_InPlaceConcat(cell->object, items) : NULL;
-        Py_XDECREF(items);
-        if (!extended)
-            return -1;
-        Py_DECREF(extended);
-    }
+    PyObject *extended = items ? PySequence_InPlaceConcat(cell->object, items) : NULL;
+    Py_XDECREF(items);
+    if (!extended)
+        return -1;
+    Py_DECREF(extended);
     block_free(list);
     cell->data = NULL;
     cell->misses = -MISSES_AFTER_SPILL;

@@ -14,8 +14,10 @@ ENDLESS = {
     "while": "while x[0] >= 0: x[1] += 1",
     "counted": "for i in range(n): x[0] = x[0] * 0.5 + 1",
     "kernels": "for i in range(n): x += 1",
-    "calls": "for i in range(n): state['i'] = i",
+    "stores": "for i in range(n): state['i'] = i",
+    "draws": "for i in range(n): x[0] = np.random.random()",
     "threads": "for i in range(len(x)):\n        while x[i] >= i: x[i] += n",
+    "lanes": "for i in range(len(x)):\n        while x[i] >= 0: x[i] /= 2",
 }
 
 
@@ -38,11 +40,12 @@ except KeyboardInterrupt:
     assert (done.stdout, done.stderr) == ("stopped 1\n", "")
 
 
-def test_other_threads_run_during_a_loop():
+@pytest.mark.parametrize("draws", [False, True])
+def test_other_threads_run_during_a_loop(draws):
     @framefuse.compile(fullgraph=True)
     def count_until_stopped(flags):
         while not flags[0]:
-            flags[1:] += 1
+            flags[1:] += np.random.random() if draws else 1
 
     count_until_stopped(np.ones(20_000))
     flags = np.zeros(20_000)

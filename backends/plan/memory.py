@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from framefuse.backends.plan.ops import CHECKPOINT
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Label, Node, Region, Value, leaves
@@ -16,6 +18,7 @@ from framefuse.graph.types import ArrayType, ObjectType, ScalarType
 
 NEVER = sys.maxsize  # the position of what does not happen
 
+_SET_ERROR_STATE = (np.errstate.__enter__, np.errstate.__exit__, np.seterr)
 _PASSES_ON = (ops.CALL, ops.JUMP, ops.LOOP, ops.EXIT, CHECKPOINT)
 
 
@@ -43,6 +46,7 @@ class Memory:
         self._in_scope: dict[Symbol, None] = {}
         self._aliasing: dict[tuple[Value, Value], bool] = {}
         self._clobbers: dict[Value, list[int]] = {}
+        self._error_states: list[int] = []  # the positions at which that changes
         self._visit(graph.body, ())
 
     def _visit(self, region: Region, loops: tuple[Node, ...], owner: Node | None = None) -> None:
@@ -64,6 +68,8 @@ class Memory:
         self.last_use.update(dict.fromkeys(operands, position))
         for value in node.writes:
             self._writes[self.base(value)].append(position)
+        if node.call is not None and any(node.call.target is each for each in _SET_ERROR_STATE):
+            self._error_states.append(position)
         if node.op in _PASSES_ON:
             self._escaping.update(map(self.base, operands))
         if node.op is ops.BLOCK:
@@ -171,10 +177,11 @@ class Memory:
         return bisect.bisect_left(self.clobbers(array), position)
 
     def next_write(self, array: Value, position: int) -> int:
-        """The first position after this one at which an array may change."""
-        clobbers = self.clobbers(array)
-        found = bisect.bisect_right(clobbers, position)
-        return clobbers[found] if found < len(clobbers) else NEVER
+        """The first position after this one at which an array may change.
+
+        A change of NumPy's error state counts too, so that no work on the array moves across it.
+        """
+        return min(_after(self.clobbers(array), position), _after(self._error_states, position))
 
     def reach(self, node: Node, since: int) -> int:
         """A position past all that can run between `since` and a node.
@@ -192,6 +199,11 @@ class Memory:
 
     def enters_loop(self, node: Node, since: int) -> bool:
         return self.reach(node, since) != self.position[node]
+
+
+def _after(positions: list[int], position: int) -> int:
+    found = bisect.bisect_right(positions, position)
+    return positions[found] if found < len(positions) else NEVER
 
 
 def is_array(item: object) -> bool:

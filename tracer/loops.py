@@ -335,7 +335,8 @@ class Loops:
             if (out := self._unroll(path, loop, *limits, trips=trips.value)) is not None:
                 return out
             path = self._rewind(mark)
-        if GROWING_LISTS in cx.opaque and path.is_differentiated():
+        can_unroll = isinstance(trips, Const) and trips.value <= MOST_TRIPS
+        if can_unroll and GROWING_LISTS in cx.opaque and path.is_differentiated():
             raise _CannotRoll(cx.opaque[GROWING_LISTS])
         cx.make_real([target])
         return self._mark(path)

@@ -17,11 +17,12 @@ import attrs
 from framefuse import _messages, _session, _trampoline
 from framefuse._grad import Options, tracing
 from framefuse._settings import Settings, settings_for
+from framefuse.graph.autodiff import NotDifferentiable
 from framefuse.runtime import logs, stats
 from framefuse.runtime.cache import Cache, Entry, cache_for
 from framefuse.runtime.config import config
 from framefuse.runtime.directives import Compiled
-from framefuse.runtime.errors import BackendCompilerFailed, GradientError
+from framefuse.runtime.errors import BackendCompilerFailed
 from framefuse.tracer.shapes import History
 from framefuse.tracer.signals import OverBudget
 from framefuse.tracer.trace import Trace, trace_call
@@ -87,6 +88,8 @@ def _add_entry(cache: Cache, settings: Settings, code: CodeType, given: tuple[An
     started, site, place = time.perf_counter(), site_of(*given[:2]), _messages.definition_of(code)
     try:
         trace = _traced(given, site.history, settings.dynamic)
+    except NotDifferentiable as error:
+        raise tracing.refusal(error.why, error.location or place, error.remedy) from None
     except OverBudget as reason:
         raise tracing.refusal(str(reason), place) from None
     trace.graph.name = site.name
@@ -110,7 +113,7 @@ def _add_entry(cache: Cache, settings: Settings, code: CodeType, given: tuple[An
 
 def _traced(given: tuple[Any, ...], history: History, dynamic: bool | None) -> Trace:
     """A rule may need sizes that are constant, and a short loop over objects a known length."""
-    with contextlib.suppress(GradientError):
+    with contextlib.suppress(NotDifferentiable):
         return trace_call(_OUTERMOST, given, history, dynamic)
     return trace_call(_OUTERMOST, given, history, False)
 

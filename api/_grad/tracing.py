@@ -195,14 +195,14 @@ def _described(cx: Context, variable: Variable) -> str:
     return f"of type {cx.class_of(variable).__name__}"
 
 
-def _untyped_call(cx: Context, value: Value) -> str:
+def _untyped_call(cx: Context, value: Any) -> str:
     """Words for the call at which the tracer lost track of types."""
     producers = {result: node for node in cx.regions.body.walk() for result in node.results}
     first = None
     while (node := producers.get(value)) is not None and node.call is not None:
         first = node.call.target, node.location
         untyped = (v for v in node.operands() if isinstance(v.type, ObjectType) and v.type.inert)
-        value = next(untyped, None)  # type: ignore[arg-type]
+        value = next(untyped, None)
     return f" (from {callable_name(first[0])} at {first[1]})" if first else ""
 
 
@@ -279,7 +279,7 @@ def _fulfil(is_outermost: bool, opaque: Container[Hashable], graph: Graph) -> No
         if has_objects and GROWING_LISTS not in opaque:
             raise Restart(GROWING_LISTS, why) from None
         if is_outermost:
-            raise refusal(error.why, error.location, error.remedy) from None
+            raise
         raise Restart(program, why) from None
 
 

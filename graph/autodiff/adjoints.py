@@ -165,7 +165,7 @@ class Adjoints:
     def adding_to(self, array: Value) -> Iterator[Term]:
         """An array of the same shape, such that what is added to it is added to the adjoint."""
         window = self._window(array)
-        if window.is_affine and self._complex_part(array) is None:
+        if window.is_affine and window.is_one_to_one and self._complex_part(array) is None:
             yield self.of(self._program.root(array)).to_add_to().view(window.shape, window.index)
         else:
             yield (zeros := self._xp.zero(array.type.dtype).copy(window.shape))

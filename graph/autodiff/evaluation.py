@@ -35,7 +35,7 @@ class Evaluation:
     """Of one primitive. The method for each op has its name, and takes its operands and options."""
 
     def __init__(self, node: Node, numbers: dict[Symbol, Any]) -> None:
-        kinds = [value.type for value in (*node.results, *node.operands())]
+        kinds = [item.type for item in (*node.results, *node.args) if isinstance(item, Value)]
         libraries = [kind.library for kind in kinds if isinstance(kind, ArrayType)]
         self._node, self._xp, self._numbers = node, sys.modules[[*libraries, "numpy"][0]], numbers
         self._kind: Any = node.result.type if node.results else None
@@ -71,6 +71,8 @@ class Evaluation:
     def size(self, size: Size, positions: Sequence[Any] = ()) -> Any:
         if isinstance(size, int):
             return size
+        if size in self._numbers:
+            return self._numbers[size]  # type: ignore[index]
         known = self._numbers | dict(zip(AXES, positions))
         return sizes.fold(size, lambda x: known.get(x, x), lambda f, a, b: _ON_SIZES[f](a, b))
 

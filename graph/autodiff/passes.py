@@ -55,7 +55,7 @@ def backward(
 ) -> tuple[list[Node], list[Value | None]]:
     """Primitives that compute the adjoint of each input, or None for zero, from the operands of
     the given ones and a cotangent for each of their outputs."""
-    end = Node(ops.EXIT)
+    end = Node(ops.EXIT, tuple(cotangents))
     program = Program([*primitives, end], inputs, set())
     sweep = _sweep(program, list(cotangents), constants, lambda target: None, Zeros.PLAIN)
     for output, cotangent in cotangents.items():
@@ -158,7 +158,6 @@ def _fulfil(graph: Graph, request: Node, name_of: NameOf) -> None:
     for value in outputs:
         sweep.adjoints.add(value, Term(xp, 1.0).to(value.type.dtype))
     Reversal(sweep).run(program.nodes)
-    xp.location = request.location
     for value, result in zip(inputs, request.results, strict=True):
         g = sweep.adjoints.finish(value) or xp.zero(value.type.dtype)
         operand = g.operand if isinstance(result.type, ArrayType) else xp.convert(g, result.type)

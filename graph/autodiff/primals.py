@@ -13,9 +13,9 @@ from typing import Any
 import attrs
 
 from framefuse.graph import ops, python_ops, sizes
-from framefuse.graph.autodiff.program import Program, is_complex_part
+from framefuse.graph.autodiff.program import Program, is_complex_part, trips
 from framefuse.graph.autodiff.sharing import Sharing
-from framefuse.graph.autodiff.tapes import Recorder, Shelf, Tape, trips
+from framefuse.graph.autodiff.tapes import Recorder, Shelf, Tape
 from framefuse.graph.autodiff.terms import INT64, Shape, Term, operands
 from framefuse.graph.ir import Node, Value, map_leaves
 from framefuse.graph.sizes import Expr, Size, Symbol

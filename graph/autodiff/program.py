@@ -9,7 +9,7 @@ from typing import Any
 
 from framefuse.graph import ops
 from framefuse.graph.ir import Label, Node, Value
-from framefuse.graph.sizes import Symbol
+from framefuse.graph.sizes import Size, Symbol
 from framefuse.graph.types import ScalarType
 
 
@@ -133,6 +133,12 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
         if node.region is not None:
             yield from node.region.walk()
+
+
+def trips(loop: Node) -> Size:
+    """Of a counted loop."""
+    count = loop.args[0]
+    return count.size if isinstance(count, Value) else count
 
 
 def symbols_bound_by(values: Iterable[Value]) -> list[Symbol]:

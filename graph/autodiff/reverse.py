@@ -12,11 +12,11 @@ from typing import Any
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.autodiff.errors import NotDifferentiable
-from framefuse.graph.autodiff.program import walk
+from framefuse.graph.autodiff.program import trips, walk
 from framefuse.graph.autodiff.rules import apply_rule
 from framefuse.graph.autodiff.rules.lists import shadow_of
 from framefuse.graph.autodiff.sweep import Sweep
-from framefuse.graph.autodiff.tapes import Tape, trips
+from framefuse.graph.autodiff.tapes import Tape
 from framefuse.graph.autodiff.terms import BOOL as BOOL_DTYPE
 from framefuse.graph.autodiff.terms import INT64, Term
 from framefuse.graph.ir import Label, Node, Region, Value

@@ -13,8 +13,8 @@ from typing import Any
 
 import attrs
 
-from framefuse.graph import ops
-from framefuse.graph.autodiff.program import Program, has_memory
+from framefuse.graph import ops, sizes
+from framefuse.graph.autodiff.program import Program, has_memory, trips
 from framefuse.graph.ir import Label, Node, Value
 from framefuse.graph.types import ObjectType
 
@@ -90,7 +90,9 @@ class Sharing:
             self._run(loop.region.nodes, head)
             before, head = head, head.joined(self._arriving[loop.label])
             if (head.pairs, head.stale.keys()) == (before.pairs, before.stale.keys()):
-                return self._passed(head, carried, loop.results)
+                is_entered = loop.args[0] is not None and sizes.nonnegative(trips(loop) - 1)
+                last = self._arriving[loop.label] if is_entered else head
+                return self._passed(last or head, carried, loop.results)
 
     def _roots(self, items: Iterable[Any]) -> list[Value]:
         return [self._program.root(item) for item in items if has_memory(item)]

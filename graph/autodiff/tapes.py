@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from framefuse.graph import ops, sizes
-from framefuse.graph.autodiff.program import Program
+from framefuse.graph.autodiff.program import Program, trips
 from framefuse.graph.autodiff.terms import DType, Emitter, Shape, Term
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import AXES, Apply, Size, Symbol
@@ -154,7 +154,8 @@ class _Spilling:
     """Uses the array for as many passes as it has room for."""
 
     def __init__(self, array: _ArrayTape, shelf: _ShelfTape, limits: Limits) -> None:
-        self._xp, self._tapes, self._limits = array.xp, (array, shelf), limits
+        self._xp, self._limits = array.xp, limits
+        self._tapes: list[Tape] = [array, shelf]
 
     def store(self, term: Term) -> None:
         self._either(lambda tape: tape.store(term), lambda size: size)
@@ -203,12 +204,6 @@ def _counters(loops: Sequence[Node]) -> tuple[Value, ...]:
 
 def _estimate(lengths: Sequence[Size | None]) -> int:
     return max(sizes.estimate(sizes.product(n for n in lengths if n is not None)), 1)
-
-
-def trips(loop: Node) -> Size:
-    """Of a counted loop."""
-    count = loop.args[0]
-    return count.size if isinstance(count, Value) else count
 
 
 def _bound(size: Size, unknown: set[Symbol], *, upper: bool) -> Size | None:

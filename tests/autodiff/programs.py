@@ -156,6 +156,14 @@ def monte_carlo(volatility, rate):
     return np.maximum(price - 1, 0).mean()
 
 
+@program(normal(4), normal(4, 4))
+def power_iteration(v, matrix):
+    for _ in range(30):
+        v = np.tanh(0.3 * matrix @ v + 1)
+    v /= np.linalg.norm(v)  # by now it is not the argument
+    return v[0]
+
+
 # Networks and losses
 
 INPUTS, LABELS, TOKENS = normal(8, 5), _rng.integers(0, 3, 8), _rng.integers(0, 3, 20)

@@ -237,7 +237,7 @@ def writes_through_a_second_name(x):
 
 def pops(x):
     stack = []
-    for k in range(100):
+    for k in range(2000):
         stack.append(x[k % 3])
     stack.pop(3)  # here
     return sum(stack)
@@ -274,7 +274,7 @@ def test_a_refusal_names_the_line(fn, words):
         (grad(lambda x: None), 1.0, "the result is of type NoneType"),
         (grad(np.argmax), X, "the result is of type int64"),
         (grad(lambda x: x * 1j), 1.0, "the result is of type complex"),
-        (grad(scaled), 3, "argument 0 is of type int"),
+        (grad(scaled), 3, r"test_grad.py:\d+, in scaled: .* argument 0 is of type int"),
         (grad(scaled), {"w": [X, np.arange(2)]}, r"argument 0\['w'\]\[1\] is an array of int64"),
         (grad(scaled, 1), X, "argnums is 1"),
         (grad(scaled, (0, -1)), X, "names an argument twice"),

@@ -16,12 +16,14 @@ from framefuse.graph import ops
 from framefuse.graph.autodiff import tapes
 
 PROGRAMS = runpy.run_path(str(Path(__file__).with_name("programs.py")))["PROGRAMS"]
+COMPILED = ["wave_over_three_buffers", "particles_with_a_cutoff", "time_warping", "perceptron"]
 X = np.linspace(0.1, 2, 50)
 
 
 def graph_of(fn, *args):
     graphs = []
-    framefuse.compile(fn, backend=lambda graph, inputs: graphs.append(graph) or graph)(*args)
+    with pytest.raises(framefuse.BackendCompilerFailed):  # so it is not run
+        framefuse.compile(fn, backend=lambda graph, inputs: graphs.append(graph))(*args)
     (graph,) = graphs
     return graph
 
@@ -32,7 +34,7 @@ def taped_shapes(fn, *args):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", sorted({*PROGRAMS} - {"particles_with_a_cutoff"}))
+@pytest.mark.parametrize("name", sorted({*PROGRAMS} - {*COMPILED}))
 def test_replayed(name):
     fn, args = PROGRAMS[name]
     check_gradient(fn, *args)
@@ -44,9 +46,7 @@ def test_with_symbolic_sizes(name):
     check_gradient(fn, *args, dynamic=True)
 
 
-@pytest.mark.parametrize(
-    "name", ["wave_over_three_buffers", "particles_with_a_cutoff", "time_warping", "perceptron"]
-)
+@pytest.mark.parametrize("name", COMPILED)
 def test_compiled_with_no_library_call(name):
     fn, args = PROGRAMS[name]
     check_gradient(fn, *args, backend="c")

@@ -61,7 +61,8 @@ def test_every_primitive_on_floats_has_a_rule():
     own = [op for op in ops.OPS.values() if hasattr(np, op.name) and op.ufunc]  # not a backend's
     own += [op for op in vars(ops).values() if isinstance(op, ops.Op)]
     elementwise = [op for op in own if op.kind is ops.Kind.ELEMENTWISE]
-    names = {op.name for op in elementwise if on_floats(op) and "bfloat16" not in op.name}
+    names = {op.name for op in elementwise if on_floats(op)}
+    names -= {"to_bfloat16", "from_bfloat16", "held"}  # the PyTorch backend takes these out
     assert names <= {*rules.PARTIALS, *FLAT}
     arrays = {op for op in own if op.kind is ops.Kind.ARRAY}
     assert arrays - {*rules.arrays.READS} == {ops.EMPTY, ops.IOTA, ops.ARG_REDUCE}

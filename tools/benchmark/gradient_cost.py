@@ -100,6 +100,7 @@ CASES = {
     "wave": (wave, (grid(256, 256), 0.2), 0),
     "wave_by_speeds": (wave, (grid(256, 256), 0.2 + 0.1 * grid(254, 254)), 1),
     "reaction": (reaction, (grid(256, 256),), 0),
+    "reaction_512": (reaction, (grid(512, 512),), 0),
     "burgers": (burgers, (grid(10_000),), 0),
     "heat_by_elements": (heat_by_elements, (grid(10_000),), 0),
     "pendulum": (pendulum, (grid(2), 0.1), (0, 1)),

@@ -131,7 +131,7 @@ class _Session:
             logs.log("graph_breaks", "%s", _messages.graph_break(way))
         if not self.settings.fullgraph and _worth.is_slower_compiled(trace.graph):
             logs.log("graph", "%s: left to the interpreter, which is faster at objects", self.place)
-            self.cache.add(Entry(trace.guards, watch=bool(breaks)))
+            self.cache.add(Entry(trace.guards))
             return
         work = _worth.elements(trace.graph)
         if not work and not breaks and not self.settings.fullgraph and self.function is not None:

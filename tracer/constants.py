@@ -54,8 +54,10 @@ def new_tuple(cls: type, items: Iterable[Any]) -> Any:
 
 def is_plain_data(value: object) -> bool:
     """Immutable, and compared by value."""
-    if type(value) in (tuple, frozenset):
-        return all(map(is_plain_data, value))  # type: ignore[call-overload]
+    if type(value) is tuple:
+        return all(map(is_plain_data, value))
+    if type(value) is frozenset:
+        return all(is_plain_data(member) or is_frozen_object(member) for member in value)
     if is_instance(value, np.generic):
         return is_frozen_class(type(value)) and type(value) is not np.void
     if type(value) in _PLAIN_DATA or is_instance(value, np.dtype):

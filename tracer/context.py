@@ -77,6 +77,7 @@ class Context:
         self.shortcut: str | None = None
         self.iterators: dict[Object, list[Object]] = {}  # that rely on each container's size
         self.closing: dict[Object, None] = {}  # generators ever suspended under a handler
+        self.maybe_complex: set[Value] = set()  # typed as floats, but from `base ** fraction`
         self.breaks: list[Any] = []
         self.graph_passes: dict[Hashable, Callable[[Any], None]] = {}  # for the finished graph
         self.frames_given = 0  # the user's frames that tracing started in
@@ -187,6 +188,14 @@ class Context:
         if cls is None:
             raise GraphBreak("the type of a library call's result is not known while tracing")
         return cls
+
+    def require_certain_type(self, variable: Variable) -> None:
+        """Replay copes with a number of another type, unless tracing has told the type."""
+        if not self.maybe_complex or isinstance(variable, Unread):
+            return
+        variable = self.resolve(variable)
+        if isinstance(variable, Data) and variable.value in self.maybe_complex:
+            raise GraphBreak("the type of a power of a float is asked for", "use math.pow")
 
     def constant(self, variable: Variable) -> Any:
         """The object itself, guarding or forking if that is what it takes to know it."""

@@ -345,6 +345,8 @@ class Merger:
                 kind = self._array_type(incoming, [value.type for value in present])
             param = Value(kind, self._size(present) if kind == INT else None)
             self._by_incoming[key], self.params[param] = param, tuple(incoming)
+            if any(isinstance(v, Value) and v in self._cx.maybe_complex for v in incoming):
+                self._cx.maybe_complex.add(param)
         return self._by_incoming[key]
 
     def _in_scope(self, size: Size) -> bool:

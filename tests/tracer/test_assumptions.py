@@ -47,6 +47,11 @@ def test_a_subclass_overrides_a_reflected_operator():
     agrees(lambda x: x + (a + b), lambda: setattr(Child, "__radd__", lambda *_: 3))
 
 
+def test_the_root_of_a_negative_float_is_complex():
+    f = framefuse.compile(lambda x, base: x + isinstance(base**0.5 * 2, complex))
+    assert [f(X, base)[0] for base in (4.0, -4.0)] == [0, 1]
+
+
 def test_print_runs_the_users_own_stream():
     state = types.SimpleNamespace(writes=0)
 

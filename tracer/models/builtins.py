@@ -79,6 +79,8 @@ def _type(cx: Context, instance: Variable) -> Variable:
 
 
 def _true_class(cx: Context, instance: Variable) -> type:
+    if not cx.path.frame.is_ours:
+        cx.require_certain_type(instance)
     cls = cx.class_of(instance)
     if cls is types.GeneratorType and cx.is_stand_in(instance):
         raise GraphBreak("the class of a builtin iterator is asked for")

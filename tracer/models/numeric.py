@@ -45,6 +45,7 @@ _COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
 _INDIFFERENT_TO_INT_CLASS = (operator.getitem, operator.setitem, *_COMPARISONS)
 _POWERS = (pow, operator.pow, operator.ipow)
 _STACKERS = (np.array, np.asarray, np.stack)
+_POWERS = (operator.pow, operator.ipow, pow)
 _ON_SEQUENCES = ("dist", "sumprod")
 _ON_INTEGERS = (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
 
@@ -212,7 +213,9 @@ def call(
         cx.builder.float_errors_raise = floats_are_strict(cx)
     try:
         try:
-            return cx.wrap(dialect.call(cx.builder, target, *operands))
+            result = dialect.call(cx.builder, target, *operands)
+            _note_maybe_complex(cx, dialect is PYTHON and target in _POWERS, operands, result)
+            return cx.wrap(result)
         except NoRule:
             if not any(_is_settled(cx, leaf) for leaf in leaves(operands)):
                 raise
@@ -226,6 +229,19 @@ def call(
         raise GraphBreak(why, needs_constant=counts) from None
     except WouldRaise:
         raise LeaveToRaise from None
+
+
+def _note_maybe_complex(cx: Context, is_power: bool, operands: Any, result: Any) -> None:
+    if is_power and getattr(result, "type", None) == FLOAT:
+        exponent = operands[0][1]
+        if type(exponent) is float or getattr(exponent, "type", None) == FLOAT:
+            cx.maybe_complex.add(result)
+    if cx.maybe_complex and not cx.maybe_complex.isdisjoint(_values(operands)):
+        cx.maybe_complex.update(_values(result))
+
+
+def _values(structure: Any) -> list[Value]:
+    return [leaf for leaf in leaves(structure) if isinstance(leaf, Value)]
 
 
 def _as_numpy_reads(cx: Context, argument: Variable) -> Variable:

@@ -10,6 +10,8 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from framefuse.graph.types import BOOL, INT
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import classes, items, keys, mappings, open_lists, sets, tables  # noqa: F401
@@ -19,6 +21,7 @@ from framefuse.tracer.models.sequences import comes_from_data
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     NONE,
+    Data,
     Field,
     Object,
     Opened,
@@ -72,9 +75,19 @@ def value_type(cx: Context, container: Object, *added: Variable) -> Any:
     return kind
 
 
+def _is_found_by_value(cx: Context, key: Variable) -> bool:
+    """A NaN is found by its identity, which compiled code does not keep."""
+    key = cx.resolve(key)
+    if isinstance(key, Tuple):
+        return key.form is None and all(_is_found_by_value(cx, part) for part in key.parts)
+    if isinstance(key, Data):
+        return issubclass(cx.class_of(key), int | str | np.integer | np.bool)
+    return items.is_inert(key)
+
+
 def _call(cx: Context, method: Any, container: Object, args: Any, returns: Any) -> Variable:
-    if not items.is_inert(cx.resolve(args[0])):
-        raise GraphBreak("an object is the key of a dict or a set that has keys from the data")
+    if not _is_found_by_value(cx, args[0]):
+        raise GraphBreak("a float or an object is a key among keys from the data")
     return open_lists.call_method(cx, method, container, args, returns)
 
 

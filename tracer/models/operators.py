@@ -213,6 +213,8 @@ def subscript(
         return numeric.apply(cx, function, owner, key)  # mgrid and its kin
     if isinstance(owner, Const) and (isinstance(owner.value, type) or is_annotation(owner.value)):
         return cx.fold(function, owner, key, *value)
+    if isinstance(owner, Const | Range) and cx.is_static(owner) and cx.is_static(key):
+        return cx.fold(function, owner, key, *value)
     if isinstance(owner, Const | Range):
         return pure(cx, function, owner, key, *value)
     if function is operator.getitem and (found := outside.item(cx, owner, key)) is not None:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from framefuse.tracer.code.intrinsics import NOTHING, merge_keywords, unpack
 
+CLOSE_RETURNS = sys.version_info >= (3, 13)
 COMPENSATES = sum([1e100, 1.0, -1e100]) == 1.0
 
 # Attributes
@@ -335,11 +337,13 @@ def next_or(method: Callable[[Any], Any], iterator: Any, default: Any) -> Any:
         return default
 
 
-def close(generator: Any) -> None:
+def close(generator: Any) -> Any:
     try:
         generator.throw(GeneratorExit())
-    except (GeneratorExit, StopIteration):
-        return
+    except GeneratorExit:
+        return None
+    except StopIteration as stop:
+        return stop.value if CLOSE_RETURNS else None
     raise RuntimeError("generator ignored GeneratorExit")
 
 

@@ -20,6 +20,7 @@ from framefuse.backends.torch.launch import launcher
 from framefuse.graph import autodiff, ops, sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.types import TensorType, contiguous_strides
+from framefuse.runtime import hook
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import warn_once
 
@@ -68,6 +69,10 @@ class Backward:
 
     @functools.cached_property
     def _launch(self) -> Function:
+        """Compiled code may call `backward`, and its hook must not watch the compiler."""
+        return hook.call_unwatched(self._compile, (), {})
+
+    def _compile(self) -> Function:
         try:
             kernel = compile_kernel(self._work, f"the gradient of {self._name}", self._settings)
         except Exception as error:

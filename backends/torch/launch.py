@@ -36,6 +36,7 @@ _NAMES = {
     "Declined": Declined,
     "empty": torch.empty_strided,
     "has_strides": _has_strides,
+    "in_inference_mode": torch.is_inference_mode_enabled,
     "memory": _MEMORY,
     "quiet": _QUIET.copy,
     "touch": torch.autograd.graph.increment_version,
@@ -68,6 +69,7 @@ def launcher(
     operands = [writer.operand(name, (tensors | outputs).get(name)) for name in (*inputs, *outputs)]
     runner = "quiet().run(kernel, " if work.device == "cpu" else "kernel("
     changed = [name for name, value in inputs.items() if value in written]
+    checks += [f"(not {name}.is_inference() or in_inference_mode())" for name in changed]
     lines = [
         f"def launch({signature}):",
         f" if {' and '.join(checks) or True}:",

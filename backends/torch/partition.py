@@ -94,7 +94,7 @@ class _Partitioner:
             is_waited_for = not self._unmade.isdisjoint(uses(node))
             if is_waited_for and _is_size_query(node):
                 self._answer(node)
-            elif _can_join(node) and (is_waited_for or not is_view(node)):
+            elif _can_join(node, self._facts.aliases) and (is_waited_for or not is_view(node)):
                 self._add(node)
             else:
                 if is_waited_for or self._cannot_pass(node):
@@ -227,7 +227,11 @@ def _is_size_query(node: Node) -> bool:
     return {primitive.op for primitive in expansion_of(node)} == {ops.SIZE}
 
 
-def _can_join(node: Node) -> bool:
+def _can_join(node: Node, aliases: Aliases) -> bool:
+    for written in node.writes if expansion_of(node) else ():
+        read = (value for value in node.operands() if value is not written and is_tensor(value))
+        if any(aliases.may_alias(value, written) for value in read):
+            return False  # torch refuses some overlaps, and has its own order for others
     made = (*node.results, *node.writes)
     is_handled = node.on_error is not None and _can_fail(node)
     return bool(expansion_of(node) and made) and all(map(is_tensor, made)) and not is_handled

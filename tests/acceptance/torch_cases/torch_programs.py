@@ -357,6 +357,32 @@ def questions_about_tensors(jit):
 
 
 @case(whole=True, needs=TORCH)
+def writes_that_torch_refuses(jit):
+    with torch.inference_mode():
+        frozen = torch.ones(3, device=DEVICE)
+    overlapping = jit(lambda x: x[1:].add_(x[:-1]).mul_(2))
+    return outcome(overlapping, randn(5)), outcome(jit(lambda x: x.mul_(2).add_(1)), frozen)
+
+
+@case(whole=True, needs=TORCH)
+def mixture_of_experts(jit):
+    def f(x):
+        weights, chosen = gate(x).softmax(-1).topk(2)
+        out = torch.zeros_like(x)
+        for number, expert in enumerate(experts):
+            rows, ranks = torch.where(chosen == number)
+            if rows.numel():
+                out.index_add_(0, rows, F.silu(expert(x[rows])) * weights[rows, ranks, None])
+        return out
+
+    seed()
+    gate, *experts = (nn.Linear(6, width).to(DEVICE) for width in (3, 6, 6, 6))
+    outs = [jit(f)(randn(rows, 6)) for rows in (5, 1)]
+    torch.cat(outs).sum().backward()
+    return outs, gate.weight.grad
+
+
+@case(whole=True, needs=TORCH)
 def numpy_integers_as_sizes(jit):
     def f(x, count):
         padded = torch.cat([x, torch.zeros(count, device=x.device)])

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from framefuse.graph.types import STRING
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import items
+from framefuse.tracer.models import items, numeric
 from framefuse.tracer.models.calls import call
 from framefuse.tracer.models.registry import MODELS, Outcome, models, models_each
 from framefuse.tracer.signals import GraphBreak
@@ -40,6 +41,11 @@ def _join(cx: Context, method: Any, size: Variable, other: Variable) -> Variable
         return Const(NotImplemented)
     first, second = (size, other) if method.__name__ == "__add__" else (other, size)
     return _size(cx, Tuple(_plain(cx, first).parts + _plain(cx, second).parts))
+
+
+@models(torch.Size.__repr__)
+def _text(cx: Context, size: Variable) -> Variable:
+    return numeric.library_call(cx, repr, [size], {}, STRING)
 
 
 @models(torch.Size.numel)

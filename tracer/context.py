@@ -195,7 +195,8 @@ class Context:
             return
         variable = self.resolve(variable)
         if isinstance(variable, Data) and variable.value in self.maybe_complex:
-            raise GraphBreak("the type of a power of a float is asked for", "use math.pow")
+            if isinstance(variable.value.type, ScalarType):
+                raise GraphBreak("the type of a power of a float is asked for", "use math.pow")
 
     def constant(self, variable: Variable) -> Any:
         """The object itself, guarding or forking if that is what it takes to know it."""

@@ -22,7 +22,7 @@ class Dialect(Protocol):
         """Add `target(*args, **kwargs)` to the graph, and return its result.
 
         `target` is a callable that the dialect knows; or, with one of its values as an operand, a
-        function of `operator` or `math`, an unbound method such as `numpy.ndarray.sum`, or a builtin
+        function of `operator` or `math`, an unbound method like `numpy.ndarray.sum`, or a builtin
         such as `getattr`, `len`, `abs` or `float`. Integers arrive as constants or as values with a
         `size`. Results that are the same on every call (a dtype, a rank) come back as constants.
         """

@@ -45,7 +45,7 @@ def _enclose(nodes: Sequence[Node]) -> tuple[Node, Node]:
     inputs = [*dict.fromkeys(v for node in again for v in node.operands() if v not in made)]
     graph = Graph(Region(tuple(inputs), [*again, Node(ops.EXIT, (), {"index": 0})]))
     state = Value(OBJECT)
-    entering = Call(_starter(graph, dict(begin.args[0])), ((),), effect=True)
+    entering = Call(_starter(graph.replay, dict(begin.args[0])), ((),), effect=True)
     return (
         attrs.evolve(begin, args=tuple(inputs), results=(state,), call=entering),
         attrs.evolve(end, args=(state, None), call=Call(next, effect=True)),
@@ -68,7 +68,7 @@ def _to_compute_again(nodes: Sequence[Node]) -> list[Node]:
     return kept[::-1]
 
 
-def _starter(graph: Graph, options: dict[str, Any]) -> Callable[..., Iterator[None]]:
+def _starter(again: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Iterator[None]]:
     """torch's generator watches what is saved from its first step to its second."""
     from torch.utils import checkpoint
 
@@ -81,7 +81,7 @@ def _starter(graph: Graph, options: dict[str, Any]) -> Callable[..., Iterator[No
     )
 
     def start(*inputs: Any) -> Iterator[None]:
-        steps = checkpoint._checkpoint_without_reentrant_generator(graph, *settings, *inputs)
+        steps = checkpoint._checkpoint_without_reentrant_generator(again, *settings, *inputs)
         next(steps)
         return steps
 

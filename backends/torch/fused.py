@@ -38,7 +38,7 @@ class Fuser:
         work = Computation(
             group.device, group.symbols, group.inputs, primitives, outputs, overlapping
         )
-        calls, skipped = group.as_graph(), len(group.symbols)
+        calls, skipped = group.as_graph().replay, len(group.symbols)
 
         def by_torch(*arguments: Any) -> tuple[Any, ...]:
             return calls(*arguments[skipped:])[1:]

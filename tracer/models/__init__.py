@@ -7,6 +7,7 @@ it, or raises a signal. It changes nothing before its last chance to raise one.
 from framefuse.tracer.models import (  # noqa: F401
     attributes,
     builtins,
+    combinators,
     context_variables,
     directives,
     generators,

@@ -15,6 +15,7 @@ from framefuse.runtime.sources import Attribute
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY
+from framefuse.tracer.inputs import LONGEST_CONTAINER
 from framefuse.tracer.models import items, iteration, numeric, open_lists, polyfills, tables
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.operators import identical
@@ -282,7 +283,7 @@ def _join_or_repeat(cx: Context, method: Any, sequence: Variable, other: Variabl
         joined = found + items.sequence_items(cx, other)
     elif method.__objclass__ is list and (made := open_lists.repeated(cx, found, other)):
         return made
-    elif len(found) * (times := cx.constant(other)) > iteration.LONGEST_CONTAINER:
+    elif len(found) * (times := cx.constant(other)) > LONGEST_CONTAINER:
         raise GraphBreak("a very long list is built", "use an array")
     else:
         joined = found * times

@@ -140,7 +140,7 @@ def main() -> int:
     add("-k", default="", help="only workloads whose name contains one of these, between commas")
     add("--contenders", default=",".join(GPU_CONTENDERS), help="separated by commas")
     add("--json", type=Path, help="write every result to this file")
-    add("--timeout", type=float, default=120, help="seconds for one process")
+    add("--timeout", type=float, default=300, help="seconds for one process")
     add("--scale", type=float, default=8, help="multiplies the work per call")
     add("--jobs", type=int, default=1, help="processes at once; they disturb each other's timing")
     add("-v", "--verbose", action="store_true", help="say why a pair failed")

@@ -41,10 +41,10 @@ break
    The graph ends, the interpreter runs the call, and a new graph starts after it.
 
 The tables are for NumPy {version} and for each function's common form on real numbers. An unusual
-option makes a lowered function a library call, as do complex numbers on the GPU. So does an array
-of strings, dates, records or long doubles, or one that is unaligned or byte-swapped. An array
-subclass or an object array among the arguments is a break. Every ufunc that is
-not listed is a library call.
+option makes a lowered function a library call, as do most functions of complex numbers on the GPU
+(see :doc:`gpu`). So does an array of strings, dates, records or long doubles, or one that is
+unaligned or byte-swapped. An array subclass or an object array among the arguments is a break.
+Every ufunc that is not listed is a library call.
 
 The functions of ``numpy.strings``, ``numpy.emath``, ``numpy.polynomial`` and the rest of
 ``scipy.special`` are library calls.

@@ -62,6 +62,8 @@ FF_OUTLINE T ff_fmod_T(T a, T b) {
     return LIBM(copysign)(rest < 0 ? rest + y : rest, a);
   }
 #endif
+  /* Some builds of libm leave the flag for these where kernels do not look. */
+  if (b == 0 || ff_isinf_T(a)) return (a * b) / (a * b);
   return LIBM(fmod)(a, b);
 }
 

@@ -47,7 +47,7 @@ def function_of(row):
     return namespace["row"], [INPUTS[name] for name in names]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:numpy.fix is deprecated")
 @pytest.mark.parametrize("line", ROWS)
 def test_row(line):
     fn, args = function_of(ROWS[line])

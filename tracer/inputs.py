@@ -234,7 +234,11 @@ class Inputs:
             return self._by_attributes(source, example)
         if scalar_type_of(example) is not None:
             return self._number(source, example)
-        if is_instance(example, tuple) and not cls.__dictoffset__ and cls.__basicsize__ == 24:
+        if (
+            is_instance(example, tuple)
+            and not cls.__dictoffset__
+            and cls.__basicsize__ == tuple.__basicsize__
+        ):
             return self._tuple(source, example)
         if is_instance(example, tuple) and constants.is_frozen_class(cls):
             if cls.__module__.partition(".")[0] in LIBRARIES:  # a torch.Size, or a result of `max`

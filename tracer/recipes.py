@@ -25,6 +25,7 @@ from framefuse.tracer.state import Path
 from framefuse.tracer.variables import (
     NONE,
     Address,
+    Character,
     Choice,
     Compound,
     Const,
@@ -39,6 +40,7 @@ from framefuse.tracer.variables import (
     Super,
     Suspended,
     Table,
+    Text,
     Traceback,
     Tuple,
     Unread,
@@ -279,6 +281,8 @@ def class_of_compound(compound: Compound) -> type:
     if isinstance(compound, Tuple) and compound.form is not None:
         form: Any = compound.form
         return form.example if isinstance(form, Object) else form.value
+    if isinstance(compound, Text):
+        return compound.form
     if isinstance(compound, View):
         return type(getattr({}, compound.form)())  # type: ignore[call-overload]
     if isinstance(compound, Method) and isinstance(compound.parts[0], Const):
@@ -300,6 +304,8 @@ _COMPOUNDS: dict[type, Callable[..., Any]] = {
     Method: _bind,
     Super: super,
     Address: id,
+    Character: chr,
+    Text: lambda text, codes: text,
     Traceback: operator.attrgetter("__traceback__"),
 }
 _COMPOUND_CLASSES: dict[type, type] = {
@@ -309,6 +315,7 @@ _COMPOUND_CLASSES: dict[type, type] = {
     Method: types.MethodType,
     Super: super,
     Address: int,
+    Character: str,
     Traceback: types.TracebackType,
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import attrs
@@ -20,13 +20,14 @@ from framefuse.runtime.sources import Applied, Dimension, Source, Stride
 class History:
     """What earlier traces of one site saw. A number becomes a symbol once it has changed."""
 
-    _first: dict[Source, int | str] = attrs.Factory(dict)
+    _first: dict[Source, Hashable] = attrs.Factory(dict)
     _changed: set[Source] = attrs.Factory(set)
 
-    def has_changed(self, source: Source, value: int | str) -> bool:
+    def has_changed(self, source: Source, value: Hashable) -> bool:
         first = self._first.setdefault(source, value)
         if first != value and source not in self._changed:
-            logs.log("dynamic", "%s was %r, is now %r: it becomes a symbol", source, first, value)
+            told = "%s was %.40r, is now %.40r: it becomes a symbol"
+            logs.log("dynamic", told, source, first, value)
             self._changed.add(source)
         return source in self._changed
 
@@ -68,7 +69,7 @@ class Shapes:
         seen = [self._history.has_changed(Dimension(array, k), n) for k, n in enumerate(lengths)]
         return any(seen)
 
-    def text_varies(self, source: Source, text: str) -> bool:
+    def text_varies(self, source: Source, text: str | bytes) -> bool:
         return self._history.has_changed(source, text) and self._dynamic is not False
 
     def symbol(self, source: Source, value: int, lower: int | None = None) -> Symbol:

@@ -90,6 +90,15 @@ class View(Compound):
     """The dict. The form is "keys", "values" or "items"."""
 
 
+class Text(Compound):
+    """A string or bytes, and the array of its codes. The form is its class. It lies behind an
+    iterator, or lives for one step."""
+
+
+class Character(Compound):
+    """The code point of a string of length one."""
+
+
 class Address(Compound):
     """The object whose `id` this is."""
 

@@ -30,6 +30,7 @@ from framefuse.tracer.models import (
     open_lists,
     operators,
     polyfills,
+    texts,
 )
 from framefuse.tracer.models.attributes import get_attribute
 from framefuse.tracer.models.calls import call, call_special, pure, pure_of_type
@@ -327,6 +328,8 @@ def _join(cx: Context, separator: Variable, iterable: Variable) -> Outcome:
 
 @models_each(chr, ord, bin, hex, oct, bytes)
 def _pure(cx: Context, builtin: Any, /, *args: Variable) -> Variable:
+    if builtin is ord and len(args) == 1 and (code := texts.code_of(cx.resolve(*args))):
+        return code
     return pure(cx, builtin, *args)
 
 

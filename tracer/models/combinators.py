@@ -12,7 +12,7 @@ import numpy as np
 from framefuse.tracer.code.program import program_of
 from framefuse.tracer.context import Context
 from framefuse.tracer.inputs import LONGEST_CONTAINER
-from framefuse.tracer.models import classes, items, lazy, numeric, polyfills
+from framefuse.tracer.models import classes, items, lazy, numeric, polyfills, texts
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.iteration import (
     ONE,
@@ -53,10 +53,12 @@ _COMBINATORIC = (
 def _as_cursors(cx: Context, iterables: Sequence[Variable]) -> list[Variable] | None:
     """New cursors of their own, if every iterable is a plain sequence or a cursor of that sort."""
     found = []
-    for iterable in map(cx.resolve, iterables):
-        is_plain = isinstance(iterable, Range) or numeric.is_array(iterable)
-        if not is_plain and items.known_items(cx, iterable) is None:
-            return None
+    for iterable in iterables:
+        if texts.read(cx, iterable) is None:
+            iterable = cx.resolve(iterable)
+            is_plain = isinstance(iterable, Range) or numeric.is_array(iterable)
+            if not is_plain and items.known_items(cx, iterable) is None:
+                return None
         found.append(iterate(cx, iterable))
     return found  # type: ignore[return-value]
 
@@ -77,7 +79,7 @@ def _lazy(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) -> 
 
 def _makes_its_iterator(cx: Context, iterable: Variable) -> bool:
     """Whether it is a container of the user's, whose iterator may well be a cursor."""
-    iterable = cx.resolve(iterable)
+    iterable = texts.read(cx, iterable) or cx.resolve(iterable)
     if not isinstance(iterable, Object) or not is_absent(classes.special(cx, iterable, "__next__")):
         return False
     return not isinstance(classes.special(cx, iterable, "__iter__"), Const)
@@ -91,7 +93,8 @@ def _enumerate(cx: Context, iterable: Variable, start: Variable = ZERO) -> Outco
             raise LeaveToRaise  # not an error, but its count may outgrow 64 bits
     if _makes_its_iterator(cx, iterable):
         return inline_ours(cx, polyfills.enumerate_iterator, iterable, first)
-    inner = [iterable] if is_cursor(cx, cx.resolve(iterable)) else _as_cursors(cx, [iterable])
+    is_iterator = texts.read(cx, iterable) is None and is_cursor(cx, cx.resolve(iterable))
+    inner = [iterable] if is_iterator else _as_cursors(cx, [iterable])
     if inner is None:
         return _lazy(cx, enumerate, iterable, first)
     return cx.new(enumerate, {Field.SEQUENCE: inner[0], Field.POSITION: first})

@@ -18,7 +18,16 @@ from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import PYTHON
 from framefuse.tracer.dialects.python import range_length
-from framefuse.tracer.models import classes, generators, items, lazy, numeric, open_lists, polyfills
+from framefuse.tracer.models import (
+    classes,
+    generators,
+    items,
+    lazy,
+    numeric,
+    open_lists,
+    polyfills,
+    texts,
+)
 from framefuse.tracer.models.calls import call_special
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, methods, models
@@ -32,6 +41,7 @@ from framefuse.tracer.variables import (
     Grid,
     Object,
     Range,
+    Text,
     Tuple,
     Variable,
     View,
@@ -39,6 +49,7 @@ from framefuse.tracer.variables import (
 )
 
 ZERO, ONE = Const(0), Const(1)
+_COUNTED = (Range, Grid, Data, Text)
 _PEEKABLE: tuple[type, ...] = (type(iter([])), type(iter(())))
 ITERATOR_OF_ARRAY = type(iter(type("Sequence", (), {"__getitem__": None})()))
 
@@ -80,6 +91,8 @@ def length_of(cx: Context, sequence: Variable) -> Variable:
         return numeric.call(cx, PYTHON, range_length, sequence.parts, {})
     if isinstance(sequence, Data):
         return numeric.apply(cx, len, sequence)
+    if isinstance(sequence, Text):
+        return texts.length(cx, sequence)
     if isinstance(sequence, Grid):
         lengths = [length_of(cx, axis) for axis in sequence.parts]
         return functools.reduce(functools.partial(cx.count, operator.mul), [ONE, *lengths])
@@ -105,6 +118,8 @@ def _item_at(cx: Context, sequence: Variable, index: Variable) -> Variable:
         return cx.count(operator.add, start, cx.count(operator.mul, index, step))
     if isinstance(sequence, Data):
         return numeric.apply(cx, operator.getitem, sequence, index)
+    if isinstance(sequence, Text):
+        return texts.item(cx, sequence, index)
     if isinstance(sequence, Grid):
         point: list[Variable] = []
         for axis in reversed(sequence.parts):
@@ -172,7 +187,7 @@ def is_countable(cx: Context, iterator: Variable) -> bool:
         distinct = len(set(inner)) == len(inner)
         return distinct and all(is_countable(cx, each) for each in inner)
     sequence = cx.path.heap[iterator][Field.SEQUENCE]
-    return isinstance(sequence, Range | Grid | Data) or _is_over_opened_list(cx, iterator)
+    return isinstance(sequence, _COUNTED) or _is_over_opened_list(cx, iterator)
 
 
 def _is_over_opened_list(cx: Context, cursor: Object) -> bool:
@@ -188,9 +203,7 @@ def is_over_objects(cx: Context, iterator: Variable) -> bool:
     if inner := _inner(cx, iterator):
         return any(is_over_objects(cx, each) for each in inner)
     sequence: Any = cx.path.field(iterator, Field.SEQUENCE)
-    return not isinstance(sequence, Range | Grid | Data | Choice) and not open_lists.is_open(
-        cx, sequence
-    )
+    return not isinstance(sequence, (*_COUNTED, Choice)) and not open_lists.is_open(cx, sequence)
 
 
 def open_sequences(cx: Context, iterator: Object) -> bool:
@@ -274,6 +287,8 @@ def cursors(cx: Context, iterator: Object) -> list[Object]:
 def iterate(cx: Context, iterable: Variable, *sentinel: Variable) -> Outcome:
     if sentinel:
         return inline_ours(cx, lazy.until, iterable, *sentinel)
+    if (text := texts.read(cx, iterable)) is not None:
+        return _cursor(cx, text)
     iterable = cx.resolve(iterable)
     if isinstance(iterable, Range | View) or numeric.is_array(iterable):
         return _cursor(cx, iterable)
@@ -394,6 +409,8 @@ def _take_from_outside(cx: Context, iterator: Object) -> Variable:
 
 def can_iterate(cx: Context, iterable: Variable) -> bool:
     """Whether tracing would get through it. If not, the builtin that wants to is the break."""
+    if texts.read(cx, iterable) is not None:
+        return True
     iterable = cx.resolve(iterable)
     if isinstance(iterable, Const | Data):
         return numeric.is_array(iterable) or items.known_items(cx, iterable) is not None

@@ -18,7 +18,7 @@ from framefuse.tracer.libraries import library_of
 from framefuse.tracer.models import classes, numeric
 from framefuse.tracer.models.identity import identical
 from framefuse.tracer.signals import GraphBreak
-from framefuse.tracer.variables import Address, Const, Data, Object, Variable, is_const
+from framefuse.tracer.variables import Address, Character, Const, Data, Object, Variable, is_const
 
 _MOST_COMPARED = 16  # a number from the data is looked for among this many keys, a branch for each
 _LOWEST_ADDRESS = 2**16
@@ -63,6 +63,11 @@ def to_find(cx: Context, variable: Variable, known: Known) -> Any:
     If it equals none, the result is the variable itself, which no container has.
     """
     variable = cx.resolve(variable)
+    if isinstance(variable, Character):
+        for key in (key for key in known() if type(key) is str and len(key) == 1):
+            if cx.decide(numeric.apply(cx, operator.eq, *variable.parts, Const(ord(key)))):
+                return key
+        return variable
     is_known = not isinstance(variable, Data) or cx.can_specialise(variable.value)
     if is_known or library_of(variable) or not can_be_compared(cx, variable, known()):
         return to_store(cx, variable, known)

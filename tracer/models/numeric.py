@@ -25,6 +25,7 @@ from framefuse.tracer.libraries import LIBRARIES, library_among
 from framefuse.tracer.models import items, open_lists, tables
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
+    Character,
     Const,
     Data,
     Object,
@@ -45,7 +46,6 @@ _COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
 _INDIFFERENT_TO_INT_CLASS = (operator.getitem, operator.setitem, *_COMPARISONS)
 _POWERS = (pow, operator.pow, operator.ipow)
 _STACKERS = (np.array, np.asarray, np.stack)
-_POWERS = (operator.pow, operator.ipow, pow)
 _ON_SEQUENCES = ("dist", "sumprod")
 _ON_INTEGERS = (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
 
@@ -81,6 +81,12 @@ def is_string(variable: Variable) -> bool:
     return isinstance(variable, Const) and type(variable.value) is str
 
 
+def as_string(cx: Context, variable: Variable) -> Variable:
+    if isinstance(variable, Character):
+        return library_call(cx, chr, variable.parts, {}, STRING)
+    return variable
+
+
 def as_data(items: list[Any]) -> list[Any]:
     """Marks, in a graph, where a list is known to hold plain data only."""
     return items
@@ -88,7 +94,7 @@ def as_data(items: list[Any]) -> list[Any]:
 
 def operand(cx: Context, variable: Variable) -> Any:
     """The values and constants that a dialect takes in place of a variable."""
-    variable = cx.resolve(variable)
+    variable = as_string(cx, cx.resolve(variable))
     if isinstance(variable, Const | Data):
         return variable.value
     if isinstance(variable, Tuple):

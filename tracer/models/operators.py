@@ -10,7 +10,7 @@ import numpy as np
 from framefuse.graph.types import BOOL, STRING, ObjectType
 from framefuse.tracer.constants import is_annotation
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import classes, numeric, outside, polyfills
+from framefuse.tracer.models import classes, numeric, outside, polyfills, texts
 from framefuse.tracer.models.calls import call, call_special, is_method, pure, pure_of_type
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.identity import identical
@@ -20,6 +20,7 @@ from framefuse.tracer.variables import (
     FALSE,
     TRUE,
     Address,
+    Character,
     Const,
     Data,
     Object,
@@ -75,6 +76,12 @@ def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
     if function in _BY_IDENTITY and any(isinstance(x, View) and x.form == "keys" for x in (a, b)):
         if {cx.class_of(a), cx.class_of(b)} <= {type({}.keys()), set, frozenset}:
             return inline_ours(cx, polyfills.compare_as_sets, function, a, b)
+    if Character in (type(a), type(b)):
+        codes = texts.code_of(a), texts.code_of(b)
+        if _BINARY[function][1][2:-2] in _MIRRORED and all(codes):
+            return numeric.apply(cx, function, *codes)  # type: ignore[arg-type]
+        a, b = (numeric.as_string(cx, operand) for operand in (a, b))
+        return binary(cx, function, a, b)
     if function in _ON_SETS and View in (type(a), type(b)):
         return MODELS[View](cx, function, a, b)
     if isinstance(a, Address) and isinstance(b, Address) and function in _BY_IDENTITY:
@@ -203,6 +210,9 @@ def _by_special_method(cx: Context, name: str, owner: Variable, *args: Variable)
 def subscript(
     cx: Context, function: Any, owner: Variable, key: Variable, *value: Variable
 ) -> Outcome:
+    if function is operator.getitem and (text := texts.read(cx, owner)) is not None:
+        if texts.is_position(cx, key):
+            return texts.item(cx, text, key)
     owner = cx.resolve(owner)
     is_indexed = numeric.is_array(owner) or _is_builtin_sequence(cx, owner)
     if is_indexed and function is not operator.contains and _has_index_method(cx, key):
@@ -213,6 +223,9 @@ def subscript(
         return numeric.apply(cx, function, owner, key)  # mgrid and its kin
     if isinstance(owner, Const) and (isinstance(owner.value, type) or is_annotation(owner.value)):
         return cx.fold(function, owner, key, *value)
+    if function is operator.contains and numeric.is_string(owner) and isinstance(owner, Const):
+        if isinstance(cx.resolve(key), Character):
+            return inline_ours(cx, polyfills.contains, cx.wrap(tuple(owner.value)), key)
     if isinstance(owner, Const | Range) and cx.is_static(owner) and cx.is_static(key):
         return cx.fold(function, owner, key, *value)
     if isinstance(owner, Const | Range):
@@ -236,6 +249,8 @@ def _has_index_method(cx: Context, key: Variable) -> bool:
 
 @models(len)
 def length(cx: Context, owner: Variable) -> Outcome:
+    if (text := texts.read(cx, owner)) is not None:
+        return texts.length(cx, text)
     owner = cx.resolve(owner)
     if isinstance(owner, Data):
         return numeric.apply(cx, len, owner)

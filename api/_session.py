@@ -141,8 +141,7 @@ class _Session:
         if logs.enabled("guards"):
             listing = "".join(f"\n    {guard}" for guard in trace.guards)
             logs.log("guards", "%s: guards%s", self.place, listing)
-        resumer = _Resumer(self.settings, self.cache.state.continuations)
-        exits = [_ending(way, self.settings, resumer, work) for way in trace.exits]
+        exits = endings(trace, self.settings, self.cache.state.continuations, work)
         if not work and not self.settings.fullgraph:
             self.cache.add(Entry(trace.guards, trace.sources, trace.graph.replay, exits, idle=True))
             return
@@ -190,6 +189,14 @@ def _of_class_only(guard: Guard) -> Guard:
     if isinstance(guard, Equals):
         return HasType(guard.source, type(guard.constant))
     return HasType(guard.source, int) if isinstance(guard, IsInt64) else guard
+
+
+def endings(
+    trace: Trace, settings: Settings, continuations: dict[Continuation, Cache], work: float
+) -> list[Any]:
+    """The exits of a trace, as a cache entry takes them."""
+    resumer = _Resumer(settings, continuations)
+    return [_ending(way, settings, resumer, work) for way in trace.exits]
 
 
 def _ending(way: Exit, settings: Settings, resumer: _Resumer, work: float) -> Any:

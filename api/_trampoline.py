@@ -62,7 +62,7 @@ class Handover:
             del inputs
             handover = entry.exits[index]
             if not isinstance(handover, Handover):
-                return _finish(handover, values)
+                return finish(handover, values)
             visits[continuation] += handover.work < _LITTLE_WORK
 
     def _restore(self, values: Any) -> tuple[LiveFrames, BaseException | None]:
@@ -104,7 +104,7 @@ class Handover:
         return None
 
 
-def _finish(ending: Any, values: Any) -> Any:
+def finish(ending: Any, values: Any) -> Any:
     if callable(ending):
         return ending(values)
     if ending == RETURN_TUPLE:

@@ -55,7 +55,7 @@ def _is_choice_of_data(variable: Variable) -> bool:
 
 
 class Context:
-    """opaque: the code objects and builtins that an earlier attempt found cannot be inlined.
+    """opaque: what an earlier attempt found cannot be inlined, rolled or cut short, and why.
 
     is_patient: a graph break would be an error, so long loops are unrolled rather than left.
     """

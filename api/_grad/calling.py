@@ -80,7 +80,7 @@ def run(fn: Any, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]
         found = cache.lookup(_OUTERMOST, given) or add()
     entry, inputs = found
     index, *values = entry.run(*inputs)
-    return _trampoline._finish(entry.exits[index], values)
+    return _trampoline.finish(entry.exits[index], values)
 
 
 def _add_entry(cache: Cache, settings: Settings, code: CodeType, given: tuple[Any, ...]) -> Any:
@@ -103,9 +103,7 @@ def _add_entry(cache: Cache, settings: Settings, code: CodeType, given: tuple[An
     elif not config.disable:
         run = _compiled(trace, settings, place, inputs) or run
     del cache.entries[_MOST_ENTRIES:]
-    exits = [
-        _session._ending(way, settings, _session._Resumer(settings, {}), 0) for way in trace.exits
-    ]
+    exits = _session.endings(trace, settings, {}, 0)
     cache.add(entry := Entry(trace.guards, trace.sources, run, exits))
     stats.bump("compile_seconds", time.perf_counter() - started)
     return entry, inputs

@@ -142,7 +142,7 @@ def as_element(x: Term, dtype: DType) -> Term:
         return x.to(dtype)
     low, high = limits(dtype)
     if x.is_constant:
-        if not low <= x.operand <= high:
+        if not low <= np.asarray(x.operand).item() <= high:
             raise NoRule("a number that does not fit")
     elif x.dtype.kind == "f":
         wide = x.to(FLOAT64)

@@ -59,6 +59,11 @@ def _slower(x: Term) -> Callable[[int, int], bool]:
 
     def magnitude(axis: int) -> Size:
         stride = x.strides[axis]
+        if type(stride) is Symbol and stride.hint is None and stride not in x.shape:
+            # It varies at run time, as a flip in a loop does. Most arrays have one axis of step 1.
+            others = [sizes.hint(other) for other in x.strides if other is not stride]
+            if all(step is not None and abs(step) > 1 for step in others):
+                return 1
         return stride if _likely(x.xp, sizes.at_most(0, stride)) else -stride
 
     def slower(a: int, b: int) -> bool:

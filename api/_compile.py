@@ -83,7 +83,8 @@ def compile(  # type: ignore[misc]
 
     :param backend: a name from `list_backends`, or ``(graph, example_inputs) -> callable``.
     :param fullgraph: raise `Unsupported` where a graph break would be needed.
-    :param dynamic: whether sizes are symbolic: always, never, or (None) once they have changed.
+    :param dynamic: whether sizes are symbolic from the start, never, or (None) once they change.
+        Lengths of 0 and 1 stay constant, and so at first does a last axis of 4 or less.
     :param mode: ``"default"``, ``"reduce-overhead"`` or ``"max-autotune"``.
     :param options: for the backend, such as ``{"fastmath": True}``.
     :param disable: return `fn` itself.

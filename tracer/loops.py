@@ -33,8 +33,8 @@ from framefuse.tracer.variables import Choice, Const, Data, Field, Object, Unrea
 SHORT_TRIPS, SHORT_NODES = 16, 64
 SHORT_TRIPS_FOR_LISTS, SHORT_NODES_FOR_LISTS = 64, 512
 MOST_TRIPS = 1024
-# Unless a break is an error, a long loop is left to the interpreter rather than unrolled into
-# more nodes than this, or traced for more steps or branches.
+# Past these a loop is left to the interpreter. Where a break is an error, the first is lifted and
+# the others are five times as large.
 MOST_UNROLLED_NODES, MOST_STEPS_RETRACED, MOST_FORKS = 2000, 30_000, 1000
 GROWING_LISTS = "growing lists"  # a culprit: under a gradient, loops that fill lists are unrolled
 _DEEPEST = 15  # replay is Python source, in which blocks nest 20 deep at most
@@ -277,7 +277,10 @@ class Loops:
         self, entry: Path, head: Merger, initial: list[Any], loop: Loop, trips: Variable | None
     ) -> tuple[Node, Pass]:
         cx = self._cx
-        if sum(node.op is ops.LOOP for node in cx.regions.enclosing(entry.place.region)) > _DEEPEST:
+        if (
+            sum(node.op is ops.LOOP for node in cx.regions.enclosing(entry.place.region))
+            >= _DEEPEST
+        ):
             raise OverBudget(f"its loops nest more than {_DEEPEST} deep")
         born = min([next_serial(), *(s.order[0] for s in _new_symbols(head))]) - 1
         last = None if trips is None else _if_positive(cx.size_of(trips)) - 1

@@ -52,7 +52,7 @@ def _computed(size: Size, sources: dict[Symbol, Source]) -> Source:
 
 
 class Shapes:
-    """dynamic: True makes every length and int a symbol, False none, None those that change."""
+    """dynamic: whether lengths and ints are symbols at once, never, or (None) on a change."""
 
     def __init__(
         self, history: History, dynamic: bool | None, add_guard: Callable[[Guard], None]

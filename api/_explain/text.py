@@ -46,8 +46,9 @@ def remark_on_nothing(report: Explanation) -> list[str]:
     if config.disable:
         return ["Nothing is compiled while config.disable, or FRAMEFUSE_DISABLE, is on."]
     return [
-        "No array work or loop was found to compile. Generators, coroutines, and all code under a "
-        "debugger or a coverage tool run as plain Python."
+        "Nothing was found that would run faster compiled. Loops that mostly handle objects, "
+        "generators, coroutines, and all code under a debugger or a coverage tool run as plain "
+        "Python."
     ]
 
 

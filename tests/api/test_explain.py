@@ -121,7 +121,7 @@ def test_tensors_show_their_groups_and_the_calls_left_to_torch():
 
 
 def test_says_why_nothing_was_compiled():
-    assert "No array work" in str(framefuse.explain(lambda text: text.upper())("a"))
+    assert "Nothing was found" in str(framefuse.explain(lambda text: text.upper())("a"))
     with framefuse.config.patch(disable=True):
         assert "FRAMEFUSE_DISABLE" in framefuse.explain(mixed)(np.ones((2, 2))).html()
 

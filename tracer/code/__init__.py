@@ -1,1 +1,1 @@
-"""Reading and writing CPython bytecode. Nothing outside this folder knows a Python version."""
+"""Reading and writing CPython bytecode. Nothing outside this folder knows an opcode."""

@@ -80,8 +80,12 @@ def history(cx: Context, target: Object) -> tuple[Any, ...]:
 
 
 def members(cx: Context, target: Object) -> set[Any]:
+    return set_from(history(cx, target))
+
+
+def set_from(calls: tuple[Any, ...]) -> set[Any]:
     found: set[Any] = set()
-    for method, arguments in history(cx, target):
+    for method, arguments in calls:
         method(found, *arguments)
     return found
 

@@ -116,7 +116,7 @@ def _on_keys(cx: Context, function: Any, *operands: Variable) -> Variable:
         if isinstance(operand, View) and operand.form == "keys":
             concrete.append((_keys_view, _keys(cx, items.view_items(cx, operand))))
         elif isinstance(operand, Object) and operand.cls is set:
-            concrete.append((_rebuilt, items.history(cx, operand)))
+            concrete.append((items.set_from, items.history(cx, operand)))
         else:
             raise GraphBreak(f"a dict's view is combined with a {cx.class_of(operand).__name__}")
     history = ((_become_result, (function, *concrete)),)
@@ -127,13 +127,6 @@ def _on_keys(cx: Context, function: Any, *operands: Variable) -> Variable:
 
 def _keys_view(found: Sequence[Any]) -> Any:
     return dict.fromkeys(found).keys()
-
-
-def _rebuilt(history: tuple[Any, ...]) -> set[Any]:
-    made: set[Any] = set()
-    for method, arguments in history:
-        method(made, *arguments)
-    return made
 
 
 def _become_result(target: set[Any], function: Any, *operands: Any) -> None:

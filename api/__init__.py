@@ -4,19 +4,9 @@
 """
 
 import os as _os
-import typing as _typing
 
 from framefuse.runtime import VERSION as __version__
-from framefuse.runtime.config import config
-from framefuse.runtime.errors import (
-    BackendCompilerFailed,
-    FramefuseError,
-    FramefuseWarning,
-    GradientError,
-    Unsupported,
-)
 from framefuse.runtime.forks import wait_for_our_imports as _wait_for_our_imports
-from framefuse.runtime.logs import set_logs
 
 # ruff: noqa: F405
 __all__ = [
@@ -47,18 +37,27 @@ __all__ = [
 
 _os.register_at_fork(before=_wait_for_our_imports)
 
-if _typing.TYPE_CHECKING:
+if any(variable.startswith("FRAMEFUSE_") for variable in _os.environ):
+    from framefuse import _basics  # noqa: F401  (reads them, and warns of mistakes)
+
+TYPE_CHECKING = False  # `typing` would take as long to import as Python takes to start
+if TYPE_CHECKING:
+    from framefuse._basics import *  # noqa: F403
     from framefuse._public import *  # noqa: F403
 else:
+    del TYPE_CHECKING
 
     def __getattr__(name: str) -> object:
-        """NumPy is imported no sooner than needed: a program under ``framefuse run`` may not use
-        it, or may first set its thread count."""
+        """Nothing is imported sooner than needed: a program under ``framefuse run`` may not use
+        NumPy, or may first set its thread count."""
         if name not in __all__:
             raise AttributeError(f"module 'framefuse' has no attribute {name!r}")
-        from framefuse import _public
+        from importlib import import_module
 
-        globals().update({key: value for key, value in vars(_public).items() if key in __all__})
+        for part in ("_basics", "_public"):
+            if name not in globals():
+                found = vars(import_module(f"framefuse.{part}"))
+                globals().update({key: found[key] for key in __all__ if key in found})
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import argparse
-import importlib
 import sys
-from collections.abc import Sequence
 
 from framefuse import __version__
+from framefuse._cli import run
 
 # Each is a module in `_cli` with add_arguments(parser) and main(arguments). Only one is imported.
 COMMANDS = {
@@ -18,8 +16,14 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["run"] and (arguments := run.plain_arguments(argv[1:])):
+        return run.main(arguments)
+
+    import argparse
+    import importlib
+
     parser = argparse.ArgumentParser(prog="framefuse", description="A compiler for array code.")
     parser.add_argument("--version", action="version", version=f"framefuse {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -26,14 +26,14 @@ from framefuse.runtime.hook import SUSPENDS, is_users
 
 _ARRAY_LIBRARIES = ("numpy", "cupy", "torch")
 
-_SAMPLE_SECONDS = 0.01
+_SAMPLE_SECONDS, _LONGEST_PAUSE = 0.01, 0.1
 _DEEPEST_SAMPLE = 50  # frames
 _HOT_SAMPLES = 3
 _TRIAL_CALLS = 5
 _WORTH_KEEPING = 0.95  # compiled time over plain time, at most
 _HOOK_SECONDS = 80e-9  # what the hook adds to a Python call
 _FIRST_TRACE_SECONDS = 0.15
-_USUAL_SHARE = 0.02
+_USUAL_SHARE = 0.01
 _TRIAL_SHARE, _TRIAL_SECONDS = 0.3, 5.0  # for so long after an adoption, in a program with arrays
 
 
@@ -119,10 +119,10 @@ class HotFunctions:
         before, self._last_look = self._last_look, time.perf_counter()
         is_trying = self._has_met_arrays and before - self._last_adoption < _TRIAL_SECONDS
         self._earned += (self._last_look - before) * (_TRIAL_SHARE if is_trying else _USUAL_SHARE)
-        _dispatch.serve_adopted(bool(self._adopted) and self._budget() > 0)
+        _dispatch.serve_adopted(int(self._budget() / _HOOK_SECONDS) if self._adopted else 0)
 
     def stop(self) -> None:
-        _dispatch.serve_adopted(False)
+        _dispatch.serve_adopted(0)
 
     def compile_frame(self, cache: Any, function: Any, args: tuple[Any, ...]) -> None:
         """What the hook calls on a miss. The compiler is loaded only if it may be of use."""
@@ -144,7 +144,8 @@ class HotFunctions:
     @property
     def pause(self) -> float:
         """Seconds until the next look, each of which stops the program for a moment."""
-        return _SAMPLE_SECONDS * (1 if self._has_met_arrays or self._adopted else 3)
+        shortest = _SAMPLE_SECONDS * (1 if self._has_met_arrays or self._adopted else 3)
+        return min(max(shortest, (self._last_look - self._last_adoption) / 20), _LONGEST_PAUSE)
 
     def summary(self) -> str:
         from framefuse.runtime.stats import stats

@@ -105,10 +105,11 @@ class Config:
             for name, value in before.items():
                 setattr(self, name, value)
 
-    def watch(self, name: str, watcher: Callable[[Any], object]) -> None:
-        """Call `watcher` with a setting's value, now and at every change."""
-        self._watchers[name].append(watcher)
-        watcher(getattr(self, name))
+
+def watch(name: str, watcher: Callable[[Any], object]) -> None:
+    """Call `watcher` with a setting's value, now and at every change."""
+    config._watchers[name].append(watcher)
+    watcher(getattr(config, name))
 
 
 def _checked(name: str, value: object) -> Any:

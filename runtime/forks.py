@@ -9,7 +9,10 @@ from __future__ import annotations
 import _thread
 import sys
 import time
-from types import FrameType
+
+TYPE_CHECKING = False  # every import of framefuse loads this module
+if TYPE_CHECKING:
+    from types import FrameType
 
 _PATIENCE_SECONDS = 10.0  # the import may in turn be waiting for the thread that forks
 

@@ -18,7 +18,7 @@ from framefuse.runtime._dispatch import call_watched as call_watched
 from framefuse.runtime._dispatch import get_handled_exception as get_handled_exception
 from framefuse.runtime._dispatch import set_handled_exception as set_handled_exception
 from framefuse.runtime._dispatch import trace_libraries as trace_libraries
-from framefuse.runtime.config import config
+from framefuse.runtime.config import config, watch
 from framefuse.runtime.errors import FramefuseError
 
 # Their own frames gain nothing from compiling; the user's callbacks beneath them still do.
@@ -61,6 +61,8 @@ def _policy_of(code: CodeType, namespace: dict[str, Any]) -> int:
 
 def _package(namespace: dict[str, Any]) -> str:
     module = dict.get(namespace, "__name__")
+    if type(module) is str and module == "__main__":
+        module = dict.get(namespace, "__package__")
     return module.partition(".")[0] if type(module) is str else ""
 
 
@@ -90,5 +92,5 @@ def _new_cache() -> _dispatch.Cache:
 
 
 _dispatch.set_callbacks(_policy, _new_cache, _without_our_frames)
-config.watch("disable", _dispatch.set_disabled)
+watch("disable", _dispatch.set_disabled)
 os.register_at_fork(after_in_child=_dispatch.forget_other_threads)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import argparse
 import builtins
-import contextlib
 import os
-import runpy
 import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
+TYPE_CHECKING = False  # imports here delay every program under `framefuse run`
+if TYPE_CHECKING:
+    import argparse
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from argparse import REMAINDER
+
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
-    parser.add_argument(
-        "program", nargs=argparse.REMAINDER, help="the script or module, and its arguments"
-    )
+    parser.add_argument("program", nargs=REMAINDER, help="the script or module, and its arguments")
 
 
 def execute(arguments: argparse.Namespace) -> None:
@@ -43,14 +44,13 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _start(main: ModuleType, name: str, is_module: bool) -> None:
-    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # what python -m calls
     path = os.path.abspath(name)
     if is_module:
         _search_first(os.getcwd())
-        run_module(name)
+        _run_module(name)
     elif _holds_modules(path):
         _search_first(path)
-        run_module("__main__", alter_argv=False)
+        _run_module("__main__", alter_argv=False)
     else:
         _search_first(os.path.dirname(os.path.realpath(path)))
         loader = SourceFileLoader("__main__", path)
@@ -58,11 +58,19 @@ def _start(main: ModuleType, name: str, is_module: bool) -> None:
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
+def _run_module(name: str, alter_argv: bool = True) -> None:
+    import runpy
+
+    runpy._run_module_as_main(name, alter_argv)  # type: ignore[attr-defined]  # as python -m does
+
+
 def _holds_modules(path: str) -> bool:
     """Whether it is a folder or a zip file."""
     for finder in sys.path_hooks:
-        with contextlib.suppress(ImportError):
+        try:
             return finder(path) is not None
+        except ImportError:
+            continue
     return False
 
 

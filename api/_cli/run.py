@@ -1,22 +1,24 @@
-"""Run an unchanged program, and compile its hot functions."""
+"""Run an unchanged program, and compile its hot functions.
+
+A program that never imports NumPy must hardly notice, so this loads next to nothing until then.
+"""
 
 from __future__ import annotations
 
-import argparse
 import atexit
 import os
 import sys
-import threading  # whichever thread first imports this is taken for the main one
-import time
-from _thread import start_new_thread
-from typing import TYPE_CHECKING
+from types import SimpleNamespace
 
 from framefuse._cli import program
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from framefuse._hot import HotFunctions
+    import argparse
+    from collections.abc import Sequence
+    from typing import Any
 
-_IDLE_SECONDS = 0.03
+    from framefuse._cli.lookout import Lookout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,63 +26,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     program.add_arguments(parser)
 
 
+def plain_arguments(words: Sequence[str]) -> Any:
+    """What argparse, which takes as long to load as Python to start, would make of a valid line."""
+    start = next((k for k, word in enumerate(words) if word not in ("--summary", "-m")), len(words))
+    is_module, rest = "-m" in words[:start], list(words[start:])
+    if not rest or rest[0].startswith("-") or not (is_module or os.path.exists(rest[0])):
+        return None
+    return SimpleNamespace(summary="--summary" in words[:start], is_module=is_module, program=rest)
+
+
 def main(arguments: argparse.Namespace) -> int:
-    lookout = _Lookout()
-    atexit.register(lookout.finish, arguments.summary)  # the program's threads may outlive its end
-    lookout.start()
+    tripwire = _Tripwire(arguments.summary)
+    sys.meta_path.insert(0, tripwire)
+    atexit.register(tripwire.finish)  # the program's threads may outlive its end
     program.execute(arguments)
     return 0
 
 
-class _Lookout:
-    """A thread that looks for hot functions, once the program has imported NumPy.
+class _Tripwire:
+    """A finder of no modules, which posts the lookout once NumPy is being imported."""
 
-    It holds a lock while it works, so that a fork never copies half an import.
-    """
+    def __init__(self, summarise: bool) -> None:
+        self._summarising_pid = os.getpid() if summarise else None
+        self._lookout: Lookout | None = None
+        self._is_armed = True
+        self.find_spec()
 
-    def __init__(self) -> None:
-        self._hot: HotFunctions | None = None
-        self._working = threading.Lock()
-        self._pid = os.getpid()
-        self._is_finished = False
-        os.register_at_fork(
-            before=self._working.acquire,
-            after_in_parent=self._working.release,
-            after_in_child=self._go_on_in_child,
-        )
+    def find_spec(self, *_: object) -> None:
+        if self._is_armed and "numpy" in sys.modules:
+            self._is_armed = False
+            from framefuse._cli.lookout import Lookout
 
-    def start(self) -> None:
-        start_new_thread(self._watch, ())  # unseen by the program's threading.enumerate()
+            self._lookout = Lookout()
 
-    def finish(self, summarise: bool) -> None:
-        with self._working:
-            self._is_finished = True
-        if self._hot is not None:
-            self._hot.stop()
-        if summarise and os.getpid() == self._pid:
+    def finish(self) -> None:
+        self._is_armed = False
+        hot = self._lookout and self._lookout.finish()
+        if os.getpid() == self._summarising_pid:
             nothing = "framefuse: the program did no array work that lasted"
-            print(nothing if self._hot is None else self._hot.summary(), file=sys.stderr)
-
-    def _go_on_in_child(self) -> None:
-        self._working.release()
-        if not self._is_finished:
-            self.start()
-
-    def _watch(self) -> None:
-        while True:
-            modules = len(sys.modules)
-            time.sleep(_IDLE_SECONDS if self._hot is None else self._hot.pause)
-            with self._working:
-                if self._is_finished:
-                    return
-                if self._hot is not None:
-                    self._hot.look()
-                elif _has_imported_numpy() and len(sys.modules) == modules:  # imports are over
-                    from framefuse._hot import HotFunctions
-
-                    self._hot = HotFunctions()
-
-
-def _has_imported_numpy() -> bool:
-    spec = getattr(sys.modules.get("numpy"), "__spec__", None)
-    return spec is not None and not getattr(spec, "_initializing", False)
+            print(hot.summary() if hot else nothing, file=sys.stderr)

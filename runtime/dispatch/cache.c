@@ -142,6 +142,12 @@ static inline Entry *find(Cache *cache, const Call *call, Registers *registers)
     return NULL;
 }
 
+bool expects_compiled_code(const Cache *cache)
+{
+    PyObject *first = PyList_GET_SIZE(cache->entries) ? PyList_GET_ITEM(cache->entries, 0) : NULL;
+    return first && is_entry(first) && ((Entry *)first)->run != Py_None;
+}
+
 static PyObject *tuple_of(PyObject *const *items, Py_ssize_t count)
 {
     PyObject *tuple = PyTuple_New(count);

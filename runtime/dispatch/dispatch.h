@@ -130,6 +130,7 @@ Outcome dispatch(Cache *cache, const Call *call, PyObject **result);
 Cache *cache_for(PyObject *code, PyObject *settings); /* borrowed from the code object */
 int policy_of(PyObject *function);                    /* a Policy, or -1 on error */
 Cache *adopted_cache(PyObject *code);                 /* borrowed, or NULL */
+bool expects_compiled_code(const Cache *cache);       /* going by the entry that was last hit */
 int init_cache(PyObject *module);
 
 /* ---- hook.c */

@@ -11,7 +11,7 @@ Py_ssize_t watching_threads;
 static _PyFrameEvalFunction next_evaluator = _PyEval_EvalFrameDefault;
 static bool buried; /* another hook came in over ours, and passes frames on to it */
 static bool disabled, tracing_libraries, serving_adopted; /* the last counts as a watching thread */
-static long long frames_seen;
+static long long frames_seen, frames_allowed; /* adopted code is served until they are equal */
 
 /* ---- Debuggers and coverage tools need to see the user's own frames */
 
@@ -123,14 +123,17 @@ static PyObject *evaluate_adopted(Evaluation *evaluation, PyObject *function, Ca
 {
     PyObject *result;
     Timing *timing = &cache->compiled;
-    double start = now(timing);
+    double start = expects_compiled_code(cache) ? now(timing) : 0;
     Py_INCREF(cache);
     if (dispatch_frame(cache, evaluation, function, &result) != FINISHED) {
         start = now(timing = &cache->plain);
         result = descend(evaluate_plain, evaluation);
     }
-    double seconds = now(timing) - start;
-    if (timing->calls++ < TIMED_CALLS) {
+    if (timing->calls >= TIMED_CALLS)
+        timing->calls++;
+    else if (start) {
+        double seconds = now(timing) - start;
+        timing->calls++;
         if (timing->calls == 1 || seconds < timing->best_seconds)
             timing->best_seconds = seconds;
         timing->mean_log += (log(seconds + 1e-9) - timing->mean_log) / timing->calls;
@@ -139,11 +142,14 @@ static PyObject *evaluate_adopted(Evaluation *evaluation, PyObject *function, Ca
     return result;
 }
 
+static void allow_frames(long long count);
+
 static PyObject *evaluate(PyThreadState *tstate, struct _PyInterpreterFrame *frame, int throwing)
 {
     Evaluation evaluation = {tstate, frame, throwing};
     Thread *thread = &this_thread;
-    frames_seen++;
+    if (unlikely(frames_seen++ == frames_allowed))
+        allow_frames(0);
     bool is_wanted = thread->watching || (serving_adopted && !thread->unwatched);
     PyObject *function = is_wanted && !throwing ? frame_function(frame) : NULL;
     Cache *adopted =
@@ -186,6 +192,14 @@ static void count_watchers(int change)
         install();
     else if (change < 0 && watching_threads == 0)
         uninstall();
+}
+
+static void allow_frames(long long count)
+{
+    bool before = serving_adopted;
+    serving_adopted = count > 0;
+    frames_allowed = serving_adopted ? frames_seen + count : -1;
+    count_watchers(serving_adopted - before);
 }
 
 PyObject *swap_watching(PyObject *settings)
@@ -245,12 +259,13 @@ static PyObject *py_trace_libraries(PyObject *module, PyObject *on)
     return set_switch(&tracing_libraries, on);
 }
 
-static PyObject *py_serve_adopted(PyObject *module, PyObject *on)
+static PyObject *py_serve_adopted(PyObject *module, PyObject *frames)
 {
-    bool before = serving_adopted;
-    PyObject *result = set_switch(&serving_adopted, on);
-    count_watchers(serving_adopted - before);
-    return result;
+    long long count = PyLong_AsLongLong(frames);
+    if (count == -1 && PyErr_Occurred())
+        return NULL;
+    allow_frames(count);
+    Py_RETURN_NONE;
 }
 
 static PyObject *py_frames_seen(PyObject *module, PyObject *unused)
@@ -294,7 +309,7 @@ int init_hook(PyObject *module)
         {"set_disabled", py_set_disabled, METH_O, NULL},
         {"trace_libraries", py_trace_libraries, METH_O,
          "Whether the hook also offers the frames of the standard library and known packages."},
-        {"serve_adopted", py_serve_adopted, METH_O, "Whether the hook is on for adopted code."},
+        {"serve_adopted", py_serve_adopted, METH_O, "Serve adopted code for so many more frames."},
         {"frames_seen", py_frames_seen, METH_NOARGS, "How many frames have paid for the hook."},
         {"hook_is_installed", py_hook_is_installed, METH_NOARGS, NULL},
         {"forget_other_threads", py_forget_other_threads, METH_NOARGS, "For a forked child."},

@@ -1,14 +1,17 @@
 """``python -m framefuse``."""
 
+import argparse
 import json
+import os
 import textwrap
 
 import pytest
 from scripts import run_python
 
 from framefuse.__main__ import main
+from framefuse._cli import run
 from framefuse.backends import registry
-from framefuse.runtime import diskcache
+from framefuse.runtime import _dispatch, diskcache
 
 
 def test_cache_shows_and_clears(cache_dir, capsys):
@@ -129,7 +132,32 @@ def test_run_leaves_a_program_without_array_work_alone(imports, tmp_path):
     script.write_text(
         f"import {imports}\n"
         "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\n"
-        "fib(30)\n"
+        "fib(30), __import__('time').sleep(0.6), fib(30)\n"
         "print('numpy' in sys.modules, 'framefuse._session' in sys.modules)\n"
     )
     assert run_python("-m", "framefuse", "run", script).stdout == f"{'numpy' in imports} False\n"
+
+
+def test_run_loads_next_to_nothing_without_numpy(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("FRAMEFUSE_")]:
+        monkeypatch.delenv(name)
+    (tmp_path / "listed.py").write_text("import sys, _thread as t; print(t._count(), *sys.modules)")
+    monkeypatch.chdir(tmp_path)
+    plain, ours = (
+        set(run_python(*command, "-m", "listed").stdout.split())
+        for command in ([], ["-m", "framefuse", "run"])
+    )
+    assert {name for name in ours - plain if "framefuse" not in name} <= {"__future__", "atexit"}
+    assert len(ours - plain) < 10
+
+
+@pytest.mark.parametrize("words", ["-m a -m", "--summary -m a b", f"{__file__} --summary"])
+def test_run_reads_its_line_as_argparse_does(words):
+    parser = argparse.ArgumentParser()
+    run.add_arguments(parser)
+    assert vars(run.plain_arguments(words.split())) == vars(parser.parse_args(words.split()))
+
+
+def test_the_hook_leaves_when_its_allowance_is_spent():
+    _dispatch.serve_adopted(5)
+    assert [(lambda: _dispatch.hook_is_installed())() for _ in range(8)][3::4] == [True, False]

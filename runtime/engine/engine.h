@@ -150,6 +150,12 @@ void block_give_to_array(PyObject *array);
 int64_t memory_trim(void);
 
 /* pool.c */
+typedef struct { /* GOMP_parallel, omp_get_max_threads and omp_get_thread_num */
+    void (*run)(void (*)(void *), void *, unsigned threads, unsigned flags);
+    int (*size)(void), (*member_number)(void);
+} Team;
+void pool_know_team(Team known);
+bool pool_use_team(bool uses); /* for the calling thread; returns what it did before */
 int pool_init(void);
 int pool_run(ff_task task, void *arguments, int64_t count);
 int pool_run_attended(ff_task task, void *arguments, int64_t count, void (*attend)(void *));
@@ -203,6 +209,9 @@ int matmul_init(void);
 bool matmul_supports(int type);
 int matmul(int type, void *a, void *b, void *result, int batch_axes, const int64_t *shape,
            const int64_t *strides);
+
+/* tensors.c */
+extern PyMethodDef TENSOR_METHODS[];
 
 /* function.c */
 extern PyTypeObject FunctionType;

@@ -75,7 +75,7 @@ int matmul(int type, void *a, void *b, void *result, int batch_axes, const int64
 {
     int status = DECLINED;
     if (!(type & FF_BY_BLAS))
-        status = product_on_pool(type, a, b, result, batch_axes, shape, strides);
+        status = product_on_pool(type, (Operands){a, b, result}, batch_axes, shape, strides, true);
     if (status != DECLINED)
         return status;
     take_float_errors();

@@ -43,6 +43,7 @@ PyMODINIT_FUNC PyInit__engine(void)
         return NULL;
     PyObject *module = PyModule_Create(&MODULE);
     if (!module || PyModule_AddType(module, &FunctionType) < 0 ||
+        PyModule_AddFunctions(module, TENSOR_METHODS) < 0 ||
         PyModule_AddIntMacro(module, KIND_CONSTANT) < 0 ||
         PyModule_AddIntMacro(module, KIND_OBJECT) < 0 ||
         PyModule_AddIntMacro(module, KIND_BOOL) < 0 || PyModule_AddIntMacro(module, KIND_INT) < 0 ||

@@ -1,7 +1,10 @@
 /* The thread pool. It runs one job at a time; a second caller, or a nested one, works alone.
  *
  * The caller works too, and never waits for a worker that has not joined: one that is asleep, or
- * has lost its core to BLAS, only leaves its share to be stolen. */
+ * has lost its core to BLAS, only leaves its share to be stolen.
+ *
+ * Between torch's own calls, jobs go to torch's OpenMP team instead. Its threads spin for
+ * milliseconds after each call, on the cores that the workers here would need. */
 #include "engine.h"
 
 #include <pthread.h>
@@ -27,11 +30,16 @@ typedef struct {
     int64_t end;
 } Share;
 
-static struct {
-    _Alignas(64) _Atomic uint64_t state;
+typedef struct {
     ff_task task;
     void *arguments;
+    Share *shares;
     atomic_int threads, status;
+} Assignment;
+
+static struct {
+    _Alignas(64) _Atomic uint64_t state;
+    Assignment job;
     _Alignas(64) atomic_bool taken;
     atomic_int wanted, sleepers;
     int started;
@@ -40,17 +48,50 @@ static struct {
     Share shares[MOST_THREADS];
 } pool = {.wanted = 1, .mutex = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
 
-static int work(int self)
+static Team team;
+static _Thread_local bool is_on_team;
+
+static void assign(Assignment *job, Share *shares, int threads, ff_task task, void *arguments,
+                   int64_t count)
 {
-    int status = 0, threads = pool.threads;
-    for (int step = 0; step < threads; step++) {
-        Share *share = &pool.shares[(self + step) % threads];
+    for (int thread = 0; thread < threads; thread++) {
+        atomic_store_explicit(&shares[thread].next, count * thread / threads, memory_order_relaxed);
+        shares[thread].end = count * (thread + 1) / threads;
+    }
+    job->task = task;
+    job->arguments = arguments;
+    job->shares = shares;
+    atomic_store_explicit(&job->threads, threads, memory_order_relaxed);
+    atomic_store_explicit(&job->status, 0, memory_order_relaxed);
+}
+
+static void work(Assignment *job, int self)
+{
+    int status = 0, threads = job->threads;
+    for (int step = 0; step < threads && self < threads; step++) {
+        Share *share = &job->shares[(self + step) % threads];
         int64_t chunk;
         while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end &&
                (chunk = atomic_fetch_add(&share->next, 1)) < share->end)
-            status |= pool.task(pool.arguments, chunk);
+            status |= job->task(job->arguments, chunk);
     }
-    return status;
+    if (status)
+        job->status |= status;
+}
+
+static void work_on_team(void *job)
+{
+    work(job, team.member_number());
+}
+
+/* The whole team is always called, since OpenMP ends the threads that a smaller one leaves out. */
+static int run_on_team(int threads, ff_task task, void *arguments, int64_t count)
+{
+    Share shares[threads];
+    Assignment job;
+    assign(&job, shares, threads, task, arguments, count);
+    team.run(work_on_team, &job, 0, 0);
+    return job.status;
 }
 
 static void relax(int spins)
@@ -85,9 +126,7 @@ static void *worker(void *argument)
             ;
         job = state / NEXT_JOB;
         if (state & OPEN) {
-            int status = self < pool.threads ? work(self) : 0;
-            if (status)
-                pool.status |= status;
+            work(&pool.job, self);
             pool.state--;
         }
     }
@@ -115,7 +154,9 @@ static void start_workers(int count)
 /* `attend`, if not NULL, is called with the arguments while the caller waits for workers. */
 int pool_run_attended(ff_task task, void *arguments, int64_t count, void (*attend)(void *))
 {
-    int status = 0, threads = (int)Py_MIN(count, pool.wanted);
+    int status = 0, threads = (int)Py_MIN(count, pool_thread_count());
+    if (threads > 1 && is_on_team && team.run && !attend)
+        return run_on_team(threads, task, arguments, count);
     if (threads < 2 || pool.taken || atomic_exchange(&pool.taken, true)) {
         for (int64_t chunk = 0; chunk < count; chunk++)
             status |= task(arguments, chunk);
@@ -123,29 +164,21 @@ int pool_run_attended(ff_task task, void *arguments, int64_t count, void (*atten
     }
     if (pool.started < threads - 1)
         start_workers(threads - 1);
-    for (int thread = 0; thread < threads; thread++) {
-        atomic_store_explicit(&pool.shares[thread].next, count * thread / threads,
-                              memory_order_relaxed);
-        pool.shares[thread].end = count * (thread + 1) / threads;
-    }
-    pool.task = task;
-    pool.arguments = arguments;
-    atomic_store_explicit(&pool.threads, threads, memory_order_relaxed);
-    atomic_store_explicit(&pool.status, 0, memory_order_relaxed);
+    assign(&pool.job, pool.shares, threads, task, arguments, count);
     pool.state += NEXT_JOB + OPEN;
     if (pool.sleepers) {
         pthread_mutex_lock(&pool.mutex);
         pthread_cond_broadcast(&pool.wake);
         pthread_mutex_unlock(&pool.mutex);
     }
-    status = work(0);
+    work(&pool.job, 0);
     pool.state -= OPEN;
     for (int spins = 0; pool.state & WORKERS_INSIDE; spins += spins < BUSY_SPINS) {
         relax(spins);
         if (attend && spins == BUSY_SPINS)
             attend(arguments);
     }
-    status |= pool.status;
+    status = pool.job.status;
     atomic_store_explicit(&pool.taken, false, memory_order_release);
     return status;
 }
@@ -157,7 +190,20 @@ int pool_run(ff_task task, void *arguments, int64_t count)
 
 int pool_thread_count(void)
 {
-    return pool.wanted;
+    int wanted = pool.wanted;
+    return is_on_team && team.size ? Py_MIN(wanted, team.size()) : wanted;
+}
+
+void pool_know_team(Team known)
+{
+    team = known;
+}
+
+bool pool_use_team(bool uses)
+{
+    bool before = is_on_team;
+    is_on_team = uses;
+    return before;
 }
 
 void pool_set_thread_count(int count)
@@ -165,9 +211,11 @@ void pool_set_thread_count(int count)
     pool.wanted = Py_MAX(1, Py_MIN(count, MOST_THREADS));
 }
 
-/* A forked child has none of the workers, nor the thread whose job may have been running. */
+/* A forked child has none of the workers, nor the thread whose job may have been running. OpenMP
+ * would wait for ever for its own. */
 static void forget_workers(void)
 {
+    team.run = NULL;
     pool.state = 0;
     pool.taken = false;
     pool.sleepers = pool.started = 0;

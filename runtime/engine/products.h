@@ -1,4 +1,4 @@
-/* What `matmul.c` and `products.c` know of each other. */
+/* What `products.c` and its callers know of each other. */
 #pragma once
 
 #include "engine.h"
@@ -6,7 +6,12 @@
 /* What has been raised since the last call, as a status. */
 int take_float_errors(void);
 
-/* As `matmul`, or DECLINED for a product that is better left to NumPy. */
+/* `bias`, if not NULL, is a dense row to add to each row of the result. */
+typedef struct {
+    void *a, *b, *result, *bias;
+} Operands;
+
+/* As `matmul`, or DECLINED. With `has_blas` that includes a product that is better left to NumPy. */
 enum { DECLINED = -1 };
-int product_on_pool(int type, void *a, void *b, void *result, int batch_axes, const int64_t *shape,
-                    const int64_t *strides);
+int product_on_pool(int type, Operands given, int batch_axes, const int64_t *shape,
+                    const int64_t *strides, bool has_blas);

@@ -70,6 +70,10 @@ def model() -> str:
     return _description().get("model name") or platform.machine()
 
 
+def vendor() -> str:
+    return _description().get("vendor_id", "")
+
+
 def features() -> frozenset[str]:
     """Instruction set extensions, as Linux names them: ``avx2``, ``avx512f``, ``asimd``."""
     return frozenset((_description().get("flags") or _description().get("Features", "")).split())

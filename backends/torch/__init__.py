@@ -11,6 +11,7 @@ from typing import Any
 
 from framefuse.backends.plan.planner import is_library_call
 from framefuse.backends.torch.checkpoints import apply_checkpoints
+from framefuse.backends.torch.cpu.substitutes import substitute_cpu_calls
 from framefuse.backends.torch.fused import Fuser
 from framefuse.backends.torch.masks import share_attention_masks
 from framefuse.backends.torch.partition import partition
@@ -26,5 +27,6 @@ def compile_graph(graph: Graph, **settings: Any) -> Callable[..., tuple[Any, ...
     stats.bump("library_calls", sum(map(is_library_call, left)))
     logs.log("fusion", "%s", fused)
     share_attention_masks(fused)
+    substitute_cpu_calls(fused)
     apply_checkpoints(fused)
     return fused.replay

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from framefuse.backends.torch import halves
+from framefuse.backends.torch.cpu.threads import on_team
 from framefuse.backends.torch.groups import packed
 from framefuse.graph import ops
 from framefuse.graph.builder import Builder, can_fail
@@ -48,7 +49,8 @@ def compile_kernel(work: Computation, name: str, settings: dict[str, Any]) -> Ca
     """A function of the symbols, the inputs and the tensors to fill. It may raise `Declined`."""
     module, library = _BACKENDS[work.device]
     graph = _Translation(work, library).graph(name)
-    return importlib.import_module(module).compile_graph(graph, (), **settings)
+    kernel = importlib.import_module(module).compile_graph(graph, (), **settings)
+    return on_team(kernel) if work.device == "cpu" else kernel
 
 
 class _Translation:

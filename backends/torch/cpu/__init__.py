@@ -1,0 +1,1 @@
+"""What the engine does for tensors on the CPU, besides running kernels."""

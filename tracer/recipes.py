@@ -350,6 +350,8 @@ def _zip(strict: bool, *iterators: Any) -> Any:
 def _iterator_from(sequence: Any, position: int) -> Any:
     if type(sequence) is range:
         return iter(sequence[position:])
+    if isinstance(sequence, list):
+        return _within_list(list.__iter__, sequence, position, position)
     iterator = iter(sequence)
     if hasattr(iterator, "__setstate__"):
         iterator.__setstate__(position)
@@ -365,8 +367,20 @@ def _grid_from(cls: type, position: int, *axes: range) -> Any:
 
 
 def _reversed_from(sequence: Any, last: int, position: int) -> Any:
+    if isinstance(sequence, list):
+        return _within_list(list.__reversed__, sequence, last - position, last - position + 1)
     iterator: Any = reversed(sequence)
     iterator.__setstate__(last - position)
+    return iterator
+
+
+def _within_list(make: Any, listed: list[Any], index: int, length: int) -> Any:
+    """An iterator at an index past the end, as after a list has shrunk, needs a longer list."""
+    iterator, end = make(listed), list.__len__(listed)
+    list.extend(listed, [None] * (length - end))
+    iterator.__setstate__(index)
+    if length > end:
+        list.__delitem__(listed, slice(end, None))
     return iterator
 
 

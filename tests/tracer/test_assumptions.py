@@ -103,3 +103,35 @@ def test_what_changes_on_every_call_settles_on_one_graph(make, argument):
     for k in range(30):
         np.testing.assert_equal(compiled(argument(k)), plain(argument(k)))
     assert framefuse.stats().graphs <= 3
+
+
+@pytest.mark.parametrize("show", [str, repr, ascii, format, lambda cls: f"<{cls}>"])
+def test_a_class_is_renamed(show):
+    Named = type("Café", (), {})
+    agrees(lambda x: x + len(show(Named)), lambda: setattr(Named, "__qualname__", "Restaurant"))
+
+
+def test_a_renamed_class_is_named_in_an_error():
+    instance = type("Short", (), {})()
+
+    def length_of_message(x):
+        try:
+            return instance.missing
+        except AttributeError as error:
+            return x + len(error.args[0])
+
+    agrees(length_of_message, lambda: setattr(type(instance), "__name__", "MuchLonger"))
+
+
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [
+        ("__iter__", lambda self: iter((7.0, 8.0, 9.0))),
+        ("__array__", lambda self, dtype=None, copy=None: np.full(3, 5.0)),
+        ("__mul__", lambda self, other: other - 1),
+    ],
+)
+def test_a_subclass_of_tuple_changes_what_numpy_sees(name, override):
+    Triple = type("Triple", (tuple,), {"__slots__": ()})
+    triple = Triple((1.0, 2.0, 3.0))
+    agrees(lambda x: triple * x + np.array(triple), lambda: setattr(Triple, name, override))

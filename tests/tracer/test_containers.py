@@ -131,3 +131,34 @@ def test_a_long_loop_over_objects_is_a_break_that_says_what_to_do():
     particles = [Particle(float(place)) for place in np.tile(X, 3)]
     assert framefuse.compile(f, backend="eager")(particles, X).tolist() == f(particles, X).tolist()
     assert framefuse.stats().graph_breaks == 1
+
+
+@pytest.mark.parametrize("key", ["looks", "raises", "appends"])
+def test_a_list_is_empty_while_it_is_sorted(key):
+    def rank(x, order):
+        def by_value(k):
+            if key == "appends":
+                order.append(k)
+            return x[k] * (1 - len(order)) if key != "raises" else 1 // k
+
+        order.sort(key=by_value)
+        return x[order] + 1
+
+    raises = {"raises": ZeroDivisionError, "appends": ValueError}.get(key, ())
+    check(rank, X[:3], [2, 1, 0], backend="eager", raises=raises)
+
+
+@pytest.mark.parametrize("make", [iter, reversed])
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_an_iterator_stays_past_the_end_of_a_list_that_shrinks(make, has_ended):
+    def shrink_and_grow(x):
+        listed = [1, 2, 3, 4]
+        iterator = make(listed)
+        x = x + next(iterator) + next(iterator)
+        listed.clear()
+        x = x + (next(iterator, 0) if has_ended else 0)
+        framefuse.graph_break()
+        listed += [5, 6, 7, 8]
+        return x, list(iterator)
+
+    check(shrink_and_grow, X, backend="eager", fullgraph=False)

@@ -110,10 +110,10 @@ _FIELD_OF_NAMED_TUPLE = type(collections.namedtuple("Pair", "first").first)  # t
 def _missing(cx: Context, owner: Variable, name: str) -> Raised:
     cls = cx.class_of(owner)
     is_foreign = constants.is_frozen_class(cls) and cls.__module__ != "builtins"
-    shown = f"{cls.__module__}.{cls.__name__}" if is_foreign else cls.__name__
+    shown = f"{cls.__module__}.{cls.__name__}" if is_foreign else classes.name_of(cx, cls)
     text = f"{shown!r} object has no attribute {name!r}"
     if isinstance(owner, Object) and issubclass(owner.cls, type):
-        text = f"type object {owner.example.__name__!r} has no attribute {name!r}"
+        text = f"type object {classes.name_of(cx, owner.example)!r} has no attribute {name!r}"
     elif isinstance(owner, Object) and owner.cls is types.ModuleType:
         text = f"module {vars(owner.example).get('__name__')!r} has no attribute {name!r}"
     return Raised(

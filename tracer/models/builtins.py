@@ -270,8 +270,6 @@ def _text(cx: Context, builtin: Any, /, *args: Variable) -> Outcome:
         if cx.may_try("formatting a string at run time"):
             args = (Data(cx.inputs.handle(args[0].source, STRING)), *args[1:])
     first = cx.resolve(args[0]) if args else NONE
-    if isinstance(first, Object) and first.cls is type:
-        return cx.fold(builtin, *args)
     if isinstance(first, Tuple) and first.form is not None:
         return _text_of_object(cx, builtin, first, args[1:])
     if isinstance(first, Object) and first.cls not in (list, dict, set):
@@ -285,6 +283,8 @@ def _text_of_object(cx: Context, builtin: Any, instance: Variable, rest: Any) ->
             builtin, rest = str, ()
     if builtin is str and is_const(classes.special(cx, instance, "__str__"), object.__str__):
         builtin = repr
+    if builtin is ascii:
+        return inline_ours(cx, polyfills.escaped, instance)
     method = classes.special(cx, instance, f"__{builtin.__name__}__")
     if is_absent(method):
         raise GraphBreak(
@@ -299,6 +299,10 @@ def _text_of_object(cx: Context, builtin: Any, instance: Variable, rest: Any) ->
 
 @models(type.__repr__)
 def _text_of_class(cx: Context, cls: Variable) -> Variable:
+    """A class of the user's can be renamed."""
+    cls = cx.resolve(cls)
+    if isinstance(cls, Object) and cls.source is not None and issubclass(cls.cls, type):
+        return cx.inputs.read(Applied(type.__repr__, cls.source, label=f"repr({cls.source})"))
     return cx.fold(type.__repr__, cls)
 
 

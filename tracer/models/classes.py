@@ -18,7 +18,16 @@ from framefuse.runtime.sources import (
 from framefuse.tracer.constants import is_frozen_class
 from framefuse.tracer.context import Context
 from framefuse.tracer.signals import GraphBreak
-from framefuse.tracer.variables import ABSENT, Const, Field, Object, Table, Variable, is_absent
+from framefuse.tracer.variables import (
+    ABSENT,
+    Const,
+    Field,
+    Object,
+    Table,
+    Unread,
+    Variable,
+    is_absent,
+)
 
 
 def lookup(cx: Context, cls: type, name: str) -> Variable:
@@ -47,6 +56,12 @@ def guard_bases(cx: Context, cls: type) -> None:
     order = Attribute(Fixed(cls), "__mro__")
     for position, base in enumerate(cls.__mro__[1:], 1) if not is_frozen_class(cls) else ():
         cx.inputs.guard(IsObject(Item(order, position), base))
+
+
+def name_of(cx: Context, cls: type) -> str:
+    if is_frozen_class(cls):
+        return cls.__name__
+    return cx.constant(Unread(Attribute(Fixed(cls), "__name__")))
 
 
 def _of_frozen(cx: Context, found: object) -> Variable:

@@ -51,6 +51,7 @@ from framefuse.tracer.variables import (
 ZERO, ONE = Const(0), Const(1)
 _COUNTED = (Range, Grid, Data, Text)
 _PEEKABLE: tuple[type, ...] = (type(iter([])), type(iter(())))
+_OVER_LISTS: tuple[type, ...] = (type(iter([])), type(reversed([])))
 ITERATOR_OF_ARRAY = type(iter(type("Sequence", (), {"__getitem__": None})()))
 
 
@@ -372,7 +373,7 @@ def _next(cx: Context, iterator: Variable, *default: Variable) -> Outcome:
 def _stay_exhausted(cx: Context, iterator: Object) -> None:
     """A list's iterator that has ended does not go on if the list grows."""
     inner = _inner(cx, iterator)
-    if iterator.cls is _PEEKABLE[0]:
+    if iterator.cls in _OVER_LISTS:
         cx.path.set_field(iterator, Field.SEQUENCE, items.new_list(cx, ()))
     elif inner and not is_countable(cx, iterator):
         _stay_exhausted(cx, inner[0])

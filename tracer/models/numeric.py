@@ -16,13 +16,13 @@ from framefuse.graph.ir import Value, leaves, map_leaves
 from framefuse.graph.printer import callable_name
 from framefuse.graph.types import BOOL, FLOAT, INERT, INT, STRING, ArrayType, ObjectType, ScalarType
 from framefuse.runtime.guards import FloatErrorsRaise, float_errors_raise
-from framefuse.runtime.sources import Applied, Fixed
+from framefuse.runtime.sources import MISSING, Applied, Fixed
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY, PYTHON
 from framefuse.tracer.dialects.protocol import Dialect
 from framefuse.tracer.dialects.python import for_library
 from framefuse.tracer.libraries import LIBRARIES, library_among
-from framefuse.tracer.models import items, open_lists, tables
+from framefuse.tracer.models import classes, items, open_lists, tables
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     Character,
@@ -33,6 +33,7 @@ from framefuse.tracer.variables import (
     Slice,
     Tuple,
     Variable,
+    is_const,
 )
 
 _COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
@@ -46,6 +47,11 @@ _COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
 _INDIFFERENT_TO_INT_CLASS = (operator.getitem, operator.setitem, *_COMPARISONS)
 _POWERS = (pow, operator.pow, operator.ipow)
 _STACKERS = (np.array, np.asarray, np.stack)
+_ASKED_BY_LIBRARIES = """
+    __len__ __iter__ __getitem__ __index__ __float__ __getattr__ __getattribute__ __buffer__
+    __array__ __array_interface__ __array_struct__ __array_ufunc__ __array_function__
+    __array_priority__ __array_wrap__ __torch_function__
+""".split()
 _ON_SEQUENCES = ("dist", "sumprod")
 _ON_INTEGERS = (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
 
@@ -92,12 +98,20 @@ def as_data(items: list[Any]) -> list[Any]:
     return items
 
 
+def overrides(cx: Context, variable: Tuple, names: Sequence[str]) -> bool:
+    """Whether it is of a subclass of tuple that has one of these attributes of its own."""
+    if not isinstance(variable.form, Object):
+        return False
+    found = ((classes.special(cx, variable, name), getattr(tuple, name, MISSING)) for name in names)
+    return not all(is_const(own, inherited) for own, inherited in found)
+
+
 def operand(cx: Context, variable: Variable) -> Any:
     """The values and constants that a dialect takes in place of a variable."""
     variable = as_string(cx, cx.resolve(variable))
     if isinstance(variable, Const | Data):
         return variable.value
-    if isinstance(variable, Tuple):
+    if isinstance(variable, Tuple) and not overrides(cx, variable, _ASKED_BY_LIBRARIES):
         return tuple(operand(cx, part) for part in variable.parts)
     if isinstance(variable, Slice):
         return slice(*(operand(cx, part) for part in variable.parts))

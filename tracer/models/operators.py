@@ -91,6 +91,8 @@ def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
     if Data in (type(a), type(b)) and numeric.is_string(a) and numeric.is_string(b):
         if function in _ON_STRINGS:
             return numeric.library_call(cx, function, (a, b), {}, _ON_STRINGS[function])
+    if isinstance(a, Tuple) and numeric.overrides(cx, a, [*filter(None, _BINARY[function][:2])]):
+        return _by_special_methods(cx, function, a, b)
     if numeric.is_numeric(a) or numeric.is_numeric(b):
         arrayed, other = (a, b) if numeric.is_numeric(a) else (b, a)
         if numeric.is_python_number(arrayed) and not numeric.is_numeric(other):
@@ -150,8 +152,7 @@ def _by_special_methods(cx: Context, function: Any, a: Variable, b: Variable) ->
         candidates.append(Tuple((Const(_BY_IDENTITY[function]), a, b)))
     if not candidates:
         raise LeaveToRaise
-    names = (left.__name__, right.__name__)
-    return inline_ours(cx, polyfills.first_implemented, Tuple(tuple(candidates)), function, names)
+    return inline_ours(cx, polyfills.first_implemented, Tuple(tuple(candidates)), function, a, b)
 
 
 def _declines(cx: Context, name: str, owner: Variable, other: Variable) -> bool:

@@ -41,17 +41,17 @@ def attribute_with_fallback(getter: Any, fallback: Any, owner: Any, name: str) -
 # Operators
 
 
-def first_implemented(candidates: Any, function: Any, class_names: tuple[str, str]) -> Any:
+def first_implemented(candidates: Any, function: Any, a: Any, b: Any) -> Any:
     for method, owner, other in candidates:
         result = method(owner, other)
         if result is not NotImplemented:
             return result
-    return unsupported_operands(function, class_names)
+    return unsupported_operands(function, a, b)
 
 
-def unsupported_operands(function: Any, class_names: tuple[str, str]) -> Any:
+def unsupported_operands(function: Any, a: Any, b: Any) -> Any:
     """Raises the interpreter's own TypeError, from stand-ins with the operands' names."""
-    return function(type(class_names[0], (), {})(), type(class_names[1], (), {})())
+    return function(*(type(type(operand).__name__, (), {})() for operand in (a, b)))
 
 
 def not_equal(a: Any, b: Any) -> Any:
@@ -168,6 +168,10 @@ def convert_by_method(cls: Any, method: Any, /, *args: Any) -> Any:
     if not isinstance(result, cls):
         raise TypeError(f"{method.__name__} returned non-{cls.__name__}")
     return cls(result) if cls in (int, float) else result
+
+
+def escaped(subject: Any) -> str:
+    return repr(subject).encode("ascii", "backslashreplace").decode()
 
 
 def exception_text(error: BaseException) -> str:

@@ -20,8 +20,9 @@ _MOST_COMPARED = 16  # objects whose own comparisons are traced
 
 @models(list.sort)
 def _sort_in_place(cx: Context, target: Variable, **options: Variable) -> Outcome:
-    items.sequence_items(cx, target)
-    return inline_ours(cx, sort_in_place, target, **options)
+    found = items.sequence_items(cx, target)
+    is_unseen = "key" not in options and all(items.is_inert(cx.resolve(item)) for item in found)
+    return inline_ours(cx, sort_in_place if is_unseen else sort_out_of_sight, target, **options)
 
 
 @models(sorted)
@@ -45,8 +46,20 @@ def _key_from_comparison(cx: Context, mycmp: Variable) -> Outcome:
 # Inlined, as those of `polyfills` are.
 
 
-def sort_in_place(listed: list[Any], *, key: Any = None, reverse: bool = False) -> None:
-    listed[:] = sort(listed, key=key, reverse=reverse)
+def sort_in_place(listed: list[Any], *, reverse: bool = False) -> None:
+    list.__setitem__(listed, slice(None), sort(list.copy(listed), reverse=reverse))
+
+
+def sort_out_of_sight(listed: list[Any], *, key: Any = None, reverse: bool = False) -> None:
+    """Keys and comparisons find the list empty, and must leave it so."""
+    held = list.copy(listed)
+    list.clear(listed)
+    try:
+        held = sort(held, key=key, reverse=reverse)
+        if list.__len__(listed):
+            raise ValueError("list modified during sort")
+    finally:
+        list.__setitem__(listed, slice(None), held)
 
 
 def sort(iterable: Iterable[Any], /, *, key: Any = None, reverse: bool = False) -> list[Any]:

@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from typing import Any
 
+OPERATIONS: str  # of a `Loop`, in the order of their numbers and between spaces
+
 def bind(address_of: Callable[[str], int], error: type[Exception], /) -> None:
     """Find the driver's functions by name. An absent one is 0. Failures will raise `error`."""
 
@@ -26,6 +28,20 @@ class Kernel:
         /,
     ) -> None:
         """See launch.h. `relax` must keep alive what it returns."""
+
+class Loop:
+    def __init__(
+        self,
+        instructions: bytes,
+        lists: bytes,
+        kinds: bytes,
+        classes: tuple[type, ...],
+        initial: tuple[Any, ...],
+        staging_bytes: int,
+        /,
+    ) -> None:
+        """See loop.c."""
+    def __call__(self, *arguments: Any) -> tuple[Any, ...]: ...
 
 class Replays:
     """The CUDA graphs of one program."""

@@ -12,7 +12,7 @@ from framefuse.backends.triton.attention.fusion import fuse_attention
 from framefuse.backends.triton.autotune import Autotuner
 from framefuse.backends.triton.contest import wins_against_cupy
 from framefuse.backends.triton.devices import choose_device
-from framefuse.backends.triton.host import HostWriter, kernel_of
+from framefuse.backends.triton.host.writer import HostWriter, kernel_of
 from framefuse.backends.triton.indices import view_offset
 from framefuse.backends.triton.lanes.loops import run_loops_in_lanes
 from framefuse.backends.triton.products import beats_library

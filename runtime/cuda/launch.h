@@ -99,7 +99,10 @@ typedef struct {
     PyObject *module;
 } Kernel;
 
-extern PyTypeObject BufferType, KernelType, QueueType, ReplaysType;
+extern PyTypeObject BufferType, KernelType, LoopType, QueueType, ReplaysType;
+
+/* What a loop's instructions can do, in the order of their numbers and between spaces. */
+extern const char *const OPERATION_NAMES;
 
 Buffer *new_buffer(uint64_t address);
 

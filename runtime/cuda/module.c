@@ -121,8 +121,10 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__cuda(void) {
     PyObject *module = PyModule_Create(&definition);
-    PyTypeObject *types[] = {&BufferType, &KernelType, &QueueType, &ReplaysType};
+    PyTypeObject *types[] = {&BufferType, &KernelType, &LoopType, &QueueType, &ReplaysType};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddStringConstant(module, "OPERATIONS", OPERATION_NAMES) < 0)
+        Py_CLEAR(module);
     return module;
 }

@@ -196,6 +196,9 @@ class ndarray:
     def __setitem__(self, key, value):
         self.host[self._wrapped(key)] = _to_host(value)
 
+    def __complex__(self):
+        return complex(self.host)
+
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 

@@ -2,7 +2,8 @@
 
 Its scalars are Python's and NumPy's own. An array on the device is a `Buffer`, which becomes an
 array of the library only when a library call or an exit needs it. The function itself only fills
-the native queue, so it runs ahead of the GPU and waits just where it reads a value.
+the native queue, so it runs ahead of the GPU and waits just where it reads a value. A loop
+with no library call in it is one call to native code.
 """
 
 from __future__ import annotations
@@ -14,9 +15,11 @@ import numpy as np
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.ops import KERNEL
-from framefuse.backends.triton import host_calls
 from framefuse.backends.triton.complexes import Origin
 from framefuse.backends.triton.devices import Runner
+from framefuse.backends.triton.host import calls
+from framefuse.backends.triton.host.loops import LoopWriter, WayOut, runs_natively
+from framefuse.backends.triton.host.symbols import Symbols
 from framefuse.backends.triton.indices import byte_offset, view_offset
 from framefuse.backends.triton.programs import Program
 from framefuse.backends.triton.scalars import dtype_of, python_expression, scalar_function
@@ -52,10 +55,8 @@ class HostWriter(replay.Writer):
         self._live = Liveness(planned)
         super().__init__(planned.inputs, self._live)
         self._original, self._runner, self._programs = original, runner, programs
-        self._symbols: dict[Symbol, str] = {}  # those that are bound here, and their variables
-        self._binds: dict[Value, list[tuple[str, int]]] = {}  # variables, and places in `sizes()`
+        self._symbols = Symbols(self.expression)
         self._loops: set[Label | None] = set()
-        self._variables = 0
         for value in planned.inputs:
             self._receive(value)
         self.sequence(planned.body.nodes)
@@ -73,7 +74,7 @@ class HostWriter(replay.Writer):
         return "\n".join([*head, *body, " finally:", "  queue.flush()"])
 
     def function(self) -> Callable[..., tuple[Any, ...]]:
-        helpers = {name: getattr(host_calls, name) for name in host_calls.__all__}
+        helpers = {name: getattr(calls, name) for name in calls.__all__}
         namespace = {**self._constants, **helpers, "__name__": __name__, "original": self._original}
         namespace |= {"open_queue": self._runner.open_queue, "box": self._runner.box}
         exec(compile(self.source, "<framefuse host>", "exec", dont_inherit=True), namespace)
@@ -86,7 +87,7 @@ class HostWriter(replay.Writer):
         return is_array and item.type.library == self._runner.library
 
     def _size(self, size: Size) -> str:
-        return sizes.render(size, self._symbols.__getitem__)
+        return sizes.render(size, self._symbols.variables.__getitem__)
 
     def _sizes(self, items: Iterable[Size]) -> str:
         return f"({''.join(f'{self._size(size)}, ' for size in items)})"
@@ -102,23 +103,10 @@ class HostWriter(replay.Writer):
         name = self.expression(item)  # None, if it comes from a branch that gave it no value
         return f"{name} and box({name}, {layout}, {kind.writeable})"
 
-    def _bind(self, value: Value) -> list[tuple[str, int]]:
-        """Name the symbols that a value brings. Those of an array are then to be assigned."""
-        found = self._binds[value] = []
-        for place, size in enumerate(value.sizes()):
-            if isinstance(size, Symbol) and size not in self._symbols:
-                if isinstance(value.type, ScalarType):
-                    self._symbols[size] = self.expression(value)
-                else:
-                    self._variables += 1
-                    self._symbols[size] = f"n{self._variables}"
-                    found.append((self._symbols[size], place))
-        return found
-
     def _receive(self, value: Value) -> None:
         """Take in an object of the user's or the library's, which is of the value's type."""
         name = self.expression(value)
-        for variable, place in self._bind(value):
+        for variable, place in self._symbols.bind(value):
             axis = place - value.type.ndim
             stride = f"{name}.strides[{axis}] // {value.type.dtype.itemsize}"
             stride = f"{name}.stride({axis})" if value.type.library == "torch" else stride
@@ -128,9 +116,7 @@ class HostWriter(replay.Writer):
 
     def _assign(self, targets: Sequence[Value], values: Sequence[Any]) -> None:
         pairs = [(self.expression(t), self.expression(v)) for t, v in zip(targets, values)]
-        for target, value in zip(targets, values):
-            for variable, place in self._binds[target]:
-                pairs.append((variable, "0" if value is None else self._size(value.sizes()[place])))
+        pairs += [(name, self._size(size)) for name, size in self._symbols.passed(targets, values)]
         if pairs:
             self.line(" = ".join(", ".join(side) for side in zip(*pairs)))
 
@@ -146,10 +132,8 @@ class HostWriter(replay.Writer):
     # Control flow
 
     def sequence(self, nodes: Sequence[Node], *, jumping: bool = False) -> set[Label | None]:
-        outer = dict(self._symbols)
-        escaping = super().sequence(nodes, jumping=jumping)
-        self._symbols = outer
-        return escaping
+        with self._symbols.scope():
+            return super().sequence(nodes, jumping=jumping)
 
     def node(self, node: Node) -> set[Label | None] | None:
         if node.op is ops.EXIT:
@@ -170,17 +154,29 @@ class HostWriter(replay.Writer):
                 self.line("queue.end_pass()")
             return escaping
         if node.op is ops.LOOP:
+            if runs_natively(node):
+                return self._native_loop(node)
             self._loops.add(node.label)
-        assert node.region is not None
-        outer = dict(self._symbols)
-        for value in node.results:
-            self._bind(value)
-        below, self._symbols = self._symbols, outer
-        for value in node.region.params:
-            self._bind(value)
-        escaping = super().node(node)
-        self._symbols = below
+        with self._symbols.inside(node):
+            return super().node(node)
+
+    def _native_loop(self, loop: Node) -> set[Label | None]:
+        native = LoopWriter(loop, self.expression, self._symbols, self._live, self._programs)
+        self.line(f"way = {self._constant(native.function)}({', '.join(native.parameters)})")
+        escaping: set[Label | None] = set()
+        for number, way in enumerate(native.ways):
+            with self._under(f"{'elif' if number else 'if'} way[0] == {number}:"):
+                self.line(f"{', '.join(['way', *way.variables])}, = way")
+                escaping |= self._go_on(way)
         return escaping
+
+    def _go_on(self, way: WayOut) -> set[Label | None]:
+        with self._symbols.scope(way.symbols):
+            if way.node.op in (ops.JUMP, ops.EXIT):
+                return self.node(way.node) or set()
+            if way.node.op is not ops.LOOP:
+                self.line(self._resume(way.node, "resume"))
+        return set()
 
     def _resume(self, node: Node, how: str, *extra: str) -> str:
         """The statement that hands over to replay at the node's checkpoint."""
@@ -210,13 +206,13 @@ class HostWriter(replay.Writer):
             self.line(f"{name} = {template.format(*map(self.expression, node.args))}")
             if node.on_error is not None:
                 self.line(f"if not {_fits(name)}: {self._resume(node, 'resume')}")
-            self._bind(node.result)
+            self._symbols.bind(node.result)
         else:
             name = self.expression(node.result)
             self.line(f"{name} = {self._primitive(node)}")
             if node.on_error is not None:
                 self.line(f"if {name} is None: {self._resume(node, 'resume')}")
-            assert not self._bind(node.result), "a view has the sizes of its base"
+            assert not self._symbols.bind(node.result), "a view has the sizes of its base"
 
     def _primitive(self, node: Node) -> str:
         if node.op is ops.SIZE:
@@ -241,9 +237,9 @@ class HostWriter(replay.Writer):
         for array in schedule.temporaries:
             self._allocate(array)
         if schedule.results:
-            self.line(f"words = queue.allocate({host_calls.WORD * len(schedule.results)})")
+            self.line(f"words = queue.allocate({calls.WORD * len(schedule.results)})")
         for position, array in enumerate(schedule.results):
-            self.line(f"{self.expression(array)} = words.view({host_calls.WORD * position})")
+            self.line(f"{self.expression(array)} = words.view({calls.WORD * position})")
         for launch, code in zip(program.launches, program.loaded):
             arguments = [self._size(launch.programs)]
             arguments += [self._argument(each, schedule.origins) for each in launch.parameters]
@@ -253,7 +249,7 @@ class HostWriter(replay.Writer):
             self.line(f"{self.expression(node.results)} = read(queue, words, {classes})")
         self._release([*schedule.temporaries, *schedule.results], ())
         for result in node.results:
-            self._bind(result)
+            self._symbols.bind(result)
 
     def _argument(self, parameter: Parameter, origins: Mapping[Value, Origin]) -> str:
         if isinstance(parameter, Symbol):
@@ -276,10 +272,9 @@ class HostWriter(replay.Writer):
             with self._under("except BaseException as error:"):
                 self.line("error.__traceback__ = error.__traceback__.tb_next")
                 self.line(self._resume(node, "resume_raising", "error"))
-            bound = dict(self._symbols)
-            for result in node.results:
-                self._verify(result, self._resume(node, "resume_after", *names))
-            self._symbols = bound
+            with self._symbols.scope():
+                for result in node.results:
+                    self._verify(result, self._resume(node, "resume_after", *names))
         self.line("operands = None")
         for result in node.results:
             self._receive(result)
@@ -297,11 +292,11 @@ class HostWriter(replay.Writer):
         if isinstance(kind, ArrayType):
             cls = self._runner.array_class if self._on_device(result) else np.ndarray
             self.line(f"found = layout({name}, {self._constant(cls)}, {self._constant(kind)})")
-            for variable, place in self._bind(result):
+            for variable, place in self._symbols.bind(result):
                 self.line(f"{variable} = found and found[{place}]")
             expected = self._sizes(result.sizes())
             self.line(f"if found is None or not agrees(found, {expected}): {otherwise}")
         elif kind.cls is not None:
             too_big = f" or not {_fits(name)}" * (kind.cls is int)
             self.line(f"if type({name}) is not {self._constant(kind.cls)}{too_big}: {otherwise}")
-            self._bind(result)
+            self._symbols.bind(result)

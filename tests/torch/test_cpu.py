@@ -14,8 +14,8 @@ from framefuse.backends.torch.cpu import embeddings, products
 
 @pytest.fixture(autouse=True)
 def always_substitute(monkeypatch):
-    monkeypatch.setattr(products, "beats_blas", lambda: True)
-    monkeypatch.setattr(products, "LEAST_WORK", (0, 0))
+    monkeypatch.setattr(products, "beats_torch", lambda dtype: True)
+    monkeypatch.setattr(products, "gains", lambda *facts: True)
     monkeypatch.setattr(embeddings, "LEAST_BYTES", 0)
 
 
@@ -50,6 +50,16 @@ def test_products_and_their_gradients_are_exact(name, dtype):
         both = [torch.autograd.grad(y, given, cotangent, retain_graph=True) for y in (want, got)]
         assert all(map(torch.equal, *both))
     assert torch.equal(want.relu_(), got.relu_()) and want.stride() == got.stride()
+
+
+def test_products_under_autocast_are_rounded_once():
+    given = [whole(*shape).requires_grad_() for shape in ((40, 300), (24, 300), (24,))]
+    with torch.autocast("cpu", torch.bfloat16):
+        want, got = F.linear(*given), compiled(lambda *given: F.linear(*given))(*given)
+    assert "Product" in got.grad_fn.name()
+    cotangent = whole(40, 24, dtype=torch.bfloat16)
+    outcomes = [(y, *torch.autograd.grad(y, given, cotangent)) for y in (want, got)]
+    Comparison(exact=True).check(*outcomes)
 
 
 def test_higher_and_batched_derivatives():

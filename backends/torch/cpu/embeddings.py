@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from framefuse.backends.torch.cpu.memory import PLAIN_CLASSES, empty, is_plain
+from framefuse.backends.torch.cpu.memory import empty, is_plain, is_plain_on_cpu
 from framefuse.graph import sizes
-from framefuse.graph.ir import Node, Value
+from framefuse.graph.ir import Node
 
 LEAST_BYTES = 16 << 20  # `malloc` tends to keep the pages of smaller blocks
 
@@ -21,11 +21,9 @@ def substitute(node: Node) -> Callable[..., Any] | None:
     if node.call is None or node.call.target is not embedding or node.writes:
         return None
     indices, table, _, is_usual = _arguments(*node.args, **node.kwargs)
-    if not is_usual or len(node.operands()) != 2 or not isinstance(table, Value):
+    if not is_usual or len(node.operands()) != 2 or not all(map(is_plain_on_cpu, (indices, table))):
         return None
     kind = table.type
-    if not all(v.type.cls in PLAIN_CLASSES and v.type.device == "cpu" for v in (indices, table)):
-        return None
     is_large = sizes.estimate(kind.size) * kind.element.itemsize >= LEAST_BYTES
     is_wide = kind.element in (torch.float32, torch.float64)
     return _look_up if is_large and is_wide and node.result.type.requires_grad else None

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from framefuse.graph.ir import Value
 from framefuse.runtime import _engine
 
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
+
+
+def is_plain_on_cpu(operand: Any) -> bool:
+    """For an argument of a node."""
+    kind: Any = operand.type if isinstance(operand, Value) else None
+    return getattr(kind, "cls", None) in PLAIN_CLASSES and kind.device == "cpu"
 
 
 def is_plain(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -6,6 +6,7 @@ The choice follows from the processor and the shapes, never from timing, so resu
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,25 +15,47 @@ import torch
 from torch import Tensor
 
 from framefuse.backends.torch.cpu import threads
-from framefuse.backends.torch.cpu.memory import PLAIN_CLASSES, empty, is_plain
-from framefuse.graph import sizes
-from framefuse.graph.ir import Node, Value
+from framefuse.backends.torch.cpu.memory import empty, is_plain, is_plain_on_cpu
+from framefuse.graph.ir import Node
 from framefuse.graph.types import contiguous_strides
 from framefuse.runtime import _engine, cpu
 
 # The multiplications that repay the way through Python, without and with a node on the tape.
-LEAST_WORK = (1 << 21, 1 << 24)
+_LEAST_WORK = (1 << 21, 1 << 25)
 _LEAST_SIDE = 8  # with fewer columns most of a tile's lanes are idle
-_LEAST_ROWS = 2
+_CACHED = 1 << 18  # elements; the engine gains by fetching larger operands ahead
+_LARGE = 512  # if every side is longer, BLAS makes up for its copies
+_WIDE = (torch.float32, torch.float64)
+_HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 Function = Callable[..., Any]
+Shape = tuple[int, ...]
 
 
 @functools.cache
-def beats_blas() -> bool:
-    """MKL keeps its tuned code for Intel's processors."""
-    has_vectors = cpu.features() >= {"avx2", "fma"}
-    return has_vectors and cpu.vendor() == "AuthenticAMD" and torch.backends.mkl.is_available()
+def beats_torch(dtype: torch.dtype) -> bool:
+    """MKL keeps its tuned code for Intel's processors. Without oneDNN, halves get plain loops."""
+    if not cpu.features() >= {"avx2", "fma"}:
+        return False
+    if dtype in _HALVES:
+        is_tuned = getattr(torch.ops.mkldnn, f"_is_mkldnn_{_HALVES[dtype]}_supported", None)
+        return is_tuned is not None and not is_tuned()
+    return dtype in _WIDE and cpu.vendor() == "AuthenticAMD" and torch.backends.mkl.is_available()
+
+
+@functools.lru_cache(maxsize=1024)
+def gains(a: Shape, b: Shape, is_turned: bool, dtype: torch.dtype, is_recorded: bool) -> bool:
+    """For factors of these shapes, on a processor where the engine `beats_torch`."""
+    inner, columns = a[-1], b[-2 if is_turned else -1]
+    rows = math.prod(a[:-1]) if len(b) == 2 else a[-2]
+    work = math.prod(a) * columns
+    if min(inner, columns) < _LEAST_SIDE:
+        return False
+    if dtype in _HALVES:  # with fewer rows, widening the other factor takes longer
+        return rows >= 4 and work >= _LEAST_WORK[False]
+    is_distant = max(math.prod(a), math.prod(b)) > _CACHED
+    is_large = min(rows, inner, columns) > _LARGE
+    return rows >= 2 and work >= _LEAST_WORK[is_recorded] and is_distant and not is_large
 
 
 def substitute(node: Node) -> Function | None:
@@ -40,33 +63,29 @@ def substitute(node: Node) -> Function | None:
     assert node.call is not None
     target = node.call.target
     form = next((form for known, form in _FORMS if target is known), None)
-    if form is None or node.kwargs or len(node.results) != 1 or not beats_blas():
+    if form is None or node.kwargs or len(node.results) != 1:
         return None
-    kind = node.result.type
     given = [each for each in node.args if each is not None]
-    if not all(isinstance(v, Value) and _is_like(v.type, kind) for v in (node.result, *given)):
+    if not all(map(is_plain_on_cpu, (node.result, *given))):
         return None
-    a, b, bias, _ = form(*node.args)
-    is_dense = all(
-        n == 1 or stride == dense
-        for n, stride, dense in zip(kind.shape, kind.strides, contiguous_strides(kind.shape))
-    )
-    if not is_dense or b.type.ndim not in (2, a.type.ndim) or min(a.type.ndim, b.type.ndim) < 2:
+    a, b, bias, is_turned = form(*node.args)
+    kind = node.result.type
+    has_ranks = a.type.ndim >= 2 and b.type.ndim in (2, a.type.ndim)
+    if not has_ranks or (bias and bias.type.ndim != 1) or not _is_dense(kind):
         return None
-    work = kind.size * a.type.shape[-1]
-    if (isinstance(work, int) and work < LEAST_WORK[kind.requires_grad]) or (
-        sizes.estimate(work) < LEAST_WORK[False] // 16 or (bias and bias.type.ndim != 1)
-    ):
+    shapes = a.type.shape, b.type.shape
+    is_fixed = all(isinstance(length, int) for shape in shapes for length in shape)
+    if is_fixed and not gains(*shapes, is_turned, kind.element, kind.requires_grad):
+        return None
+    if not beats_torch(kind.element):
         return None
     threads.find_team()
-    return _in_place_of(target, form)
+    return _in_place_of(target, form, kind.element)
 
 
-def _is_like(kind: Any, result: Any) -> bool:
-    """Under autocast a result differs from its operands."""
-    if getattr(kind, "cls", None) not in PLAIN_CLASSES or kind.device != "cpu":
-        return False
-    return kind.element is result.element and kind.element in (torch.float32, torch.float64)
+def _is_dense(kind: Any) -> bool:
+    steps = zip(kind.shape, kind.strides, contiguous_strides(kind.shape), strict=True)
+    return all(length == 1 or stride == dense for length, stride, dense in steps)
 
 
 # Each gives the two factors, the bias, and whether the second factor is to be transposed.
@@ -91,38 +110,38 @@ _FORMS = (
 
 
 @functools.cache
-def _in_place_of(by_torch: Function, form: Function) -> Function:
+def _in_place_of(by_torch: Function, form: Function, dtype: torch.dtype) -> Function:
     def product(*arguments: Any) -> Tensor:
         a, b, bias, is_turned = form(*arguments)
         is_recorded = torch.is_grad_enabled() and (
             a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
         )
-        if not _suits(a, b, bias, is_turned, LEAST_WORK[is_recorded]):
+        is_faster = gains(a.shape, b.shape, is_turned, dtype, is_recorded)
+        if not is_faster or not _suits(a, b, bias, is_turned, dtype):
             return by_torch(*arguments)
+        if dtype in _HALVES:  # autocast may have wider operands
+            a, b, bias = a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype)
         return (Product.apply if is_recorded else _multiply)(a, b, bias, is_turned)
 
     return product
 
 
-def _suits(a: Tensor, b: Tensor, bias: Tensor | None, is_turned: bool, least_work: int) -> bool:
+def _suits(a: Tensor, b: Tensor, bias: Tensor | None, is_turned: bool, dtype: torch.dtype) -> bool:
     """Operands that do not fit each other are torch's to complain of."""
-    *batch, inner, columns = b.shape
-    if is_turned:
-        inner, columns = columns, inner
-    count = a.numel()
-    if count * columns < least_work or min(inner, columns) < _LEAST_SIDE:
+    *batch, inner, columns = b.shape[::-1] if is_turned else b.shape
+    if a.shape[-1] != inner or (batch and [*a.shape[:-2]] != batch):
         return False
-    if a.shape[-1] != inner or (batch and [*a.shape[:-2]] != batch) or count < _LEAST_ROWS * inner:
+    if bias is not None and (bias.shape != (columns,) or not bias.is_contiguous()):
         return False
-    if bias is not None and not (
-        bias.shape == (columns,) and bias.is_contiguous() and is_plain(bias, a.dtype)
-    ):
-        return False
-    return is_plain(a, b.dtype) and is_plain(b, a.dtype)
+    given = (each for each in (a, b, bias) if each is not None)
+    return all(is_plain(each, each.dtype if dtype in _HALVES else dtype) for each in given)
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, is_turned: bool = False) -> Tensor:
     """`b` is one matrix, or has the batch axes of `a`."""
+    if a.dtype in _HALVES:
+        wide = _multiply(a.float(), b.float(), None if bias is None else bias.float(), is_turned)
+        return wide.to(a.dtype)
     *batch, inner, columns = b.shape
     *steps, down, across = b.stride()
     if is_turned:

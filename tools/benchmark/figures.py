@@ -55,6 +55,21 @@ def memory(options: argparse.Namespace) -> Iterator[str]:
         yield f"{name:<32}" + "".join(f"{n / MEGABYTE:10.1f}" for n in (results, plain, ours))
 
 
+def growth(options: argparse.Namespace) -> Iterator[str]:
+    """At ten times the scale: how the time grows, and the peak extra memory in MB"""
+    titles = ("NumPy time", "our time", "NumPy MB", "our MB", "our MB at 1")
+    yield " " * 32 + "".join(f"{title:>12}" for title in titles)
+    for name in options.workloads:
+        (plain, _), (plain_large, plain_peak), (ours, peak), (ours_large, peak_large) = (
+            probe("cost", compiler, name, options.scale * factor)[0]
+            for compiler in ("numpy", "framefuse")
+            for factor in (1, 10)
+        )
+        times = f"{plain_large / plain:11.1f}x{ours_large / ours:11.1f}x"
+        peaks = "".join(f"{n / MEGABYTE:12.1f}" for n in (plain_peak, peak_large, peak))
+        yield f"{name:<32}{times}{peaks}"
+
+
 def dynamic(options: argparse.Namespace) -> Iterator[str]:
     """Time with dynamic=True over time with dynamic=False"""
     ratios = []
@@ -104,7 +119,8 @@ def startup(options: argparse.Namespace) -> Iterator[str]:
 
 
 FIGURES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
-    figure.__name__: figure for figure in (overhead, memory, dynamic, idle, tracing, leaks, startup)
+    figure.__name__: figure
+    for figure in (overhead, memory, growth, dynamic, idle, tracing, leaks, startup)
 }
 
 

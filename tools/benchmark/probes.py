@@ -62,6 +62,17 @@ def peak_memory(compiler: str, name: str, scale: float) -> tuple[int, int]:
     return _nbytes(result), _resident("VmHWM") - before
 
 
+def cost(compiler: str, name: str, scale: float) -> tuple[float, int]:
+    """A warm call's time, and the first call's peak memory."""
+    _, peak = peak_memory(compiler, name, scale)
+    workload = load_workloads()[name]
+    fn = workload.fn
+    if compiler == "framefuse":
+        fn = importlib.import_module(compiler).compile(fn, dynamic=False)
+    (seconds,) = _best_times([fn], workload.make(scale), rounds=1 if compiler == "numpy" else 5)
+    return seconds, peak
+
+
 def _best_times(functions: list[Function], args: Any, rounds: int) -> list[float]:
     """Takes turns, so that a busy spell on the machine slows all of them alike."""
     best = [float("inf")] * len(functions)
@@ -180,6 +191,7 @@ PROBES = {
     for probe in (
         warm_call,
         peak_memory,
+        cost,
         dynamic_over_static,
         nothing_to_compile,
         tracing_time,

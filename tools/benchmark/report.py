@@ -7,10 +7,13 @@ import argparse
 import csv
 import json
 import math
+import sys
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-from run import Result, Row, speedup
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+from results import Result, Row, speedup
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 PEERS = {"numba": "Numba", "jax": "JAX", "torch": "torch.compile"}

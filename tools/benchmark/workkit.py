@@ -18,9 +18,9 @@ FILES = [
     for stem in ("fusion", "stencils", "loops", "programs", "library")
 ]
 # Pointed at an empty folder, these give every contender a cold start.
-CACHE_VARIABLES = (
-    "TMPDIR XDG_CACHE_HOME FRAMEFUSE_CACHE_DIR NUMBA_CACHE_DIR TORCHINDUCTOR_CACHE_DIR".split()
-)
+CACHE_VARIABLES = ["TMPDIR", "XDG_CACHE_HOME"] + [
+    f"{name}_CACHE_DIR" for name in ("FRAMEFUSE", "NUMBA", "TORCHINDUCTOR", "TRITON")
+]
 
 Builder = Callable[[np.random.Generator, float], tuple[Any, ...]]
 Function = Callable[..., Any]

@@ -63,6 +63,7 @@ class Call:
     aliases: operands whose memory its results may share.
     effect: it changes or reads something else, such as an attribute, a file or a random stream.
     can_fail: replaying it may raise.
+    silent: it reports no float errors, whatever its expansion does.
     """
 
     target: Callable[..., Any]
@@ -72,6 +73,7 @@ class Call:
     aliases: tuple[Value, ...] = ()
     effect: bool = False
     can_fail: bool = True
+    silent: bool = False
 
 
 @attrs.define(eq=False)

@@ -12,6 +12,7 @@ code stops, and replay runs the user's call to get Python's own result or except
 from __future__ import annotations
 
 import enum
+import functools
 
 import attrs
 import numpy as np
@@ -33,9 +34,16 @@ class Op:
     kind: Kind
     ufunc: np.ufunc | None = None  # the meaning of an elementwise op, and its test oracle
     can_fail: bool = False
+    borrowed: bool = False  # see `borrow`
+    silent: bool = False  # see `silenced`
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def arity(self) -> int:
+        assert self.ufunc is not None
+        return self.ufunc.nin
 
 
 OPS: dict[str, Op] = {}
@@ -45,6 +53,24 @@ def define(name: str, kind: Kind, ufunc: np.ufunc | None = None, *, can_fail: bo
     assert name not in OPS, name
     OPS[name] = Op(name, kind, ufunc, can_fail)
     return OPS[name]
+
+
+@functools.cache
+def silenced(op: Op) -> Op:
+    """The same arithmetic, in a function that reports no float errors."""
+    return attrs.evolve(op, silent=True)
+
+
+BORROWED: dict[str, Op] = {}
+
+
+def borrow(ufunc: np.ufunc) -> Op:
+    """The elementwise op that calls a ufunc's own compiled loop, and so has its very results.
+
+    Operands and result share one float or complex dtype. It signals no float error.
+    """
+    name = f"borrowed_{ufunc.__name__}"
+    return BORROWED.setdefault(name, Op(name, Kind.ELEMENTWISE, ufunc, borrowed=True, silent=True))
 
 
 # Control flow. Every region ends in JUMP, EXIT or a LOOP with no trip count. A value is visible
@@ -91,6 +117,8 @@ WHERE = define("where", Kind.ELEMENTWISE)  # where(bool, x, y)
 CLIP = define("clip", Kind.ELEMENTWISE)  # clip(x, low, high), as NumPy's ufunc
 REAL = define("real", Kind.ELEMENTWISE)
 IMAG = define("imag", Kind.ELEMENTWISE)
+MANTISSA = define("mantissa", Kind.ELEMENTWISE)  # the two results of frexp
+EXPONENT = define("exponent", Kind.ELEMENTWISE)
 # Between float32 and the bits of a bfloat16, held in a uint16. Ties round to even.
 TO_BFLOAT16 = define("to_bfloat16", Kind.ELEMENTWISE)
 FROM_BFLOAT16 = define("from_bfloat16", Kind.ELEMENTWISE)
@@ -123,7 +151,8 @@ REDUCE = define("reduce", Kind.ARRAY)
 # arg_reduce(x, combine=, axes=): as argmax or argmin, for `maximum` or `minimum`; the position
 # counts through `axes` in C order.
 ARG_REDUCE = define("arg_reduce", Kind.ARRAY)
-# scan(x, combine=, axis=): inclusive, and in order.
+# scan(x, combine=, axis=): inclusive, and in order. With `from_first=True` it starts from the first
+# element as it is, and `combine` may be any binary op.
 SCAN = define("scan", Kind.ARRAY)
 # matmul(a, b): as numpy.matmul, for one dtype.
 MATMUL = define("matmul", Kind.ARRAY)
@@ -133,7 +162,8 @@ COMPRESS = define("compress", Kind.ARRAY)
 # assign(target, x): target[...] = x, which broadcasts and is read whole before any write.
 ASSIGN = define("assign", Kind.WRITE)
 # scatter(target, x, *index, shape=, combine=): for AXES over `shape` in C order, target[index]
-# becomes x[AXES], or is combined with it. Indices are as for gather; a failure writes nothing.
+# becomes x[AXES], or is combined with it; a unary `combine` ignores x. Indices are as for gather; a
+# failure writes nothing.
 SCATTER = define("scatter", Kind.WRITE, can_fail=True)
 # place(target, mask, x): target[mask] = x, for a mask over the leading axes. If x has that
 # selection's rank and a first length other than the literal 1, it fails unless the counts agree.

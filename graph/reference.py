@@ -53,6 +53,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "real": np.real,
     "imag": np.imag,
     "make_complex": np.vectorize(complex, [complex]),
+    "mantissa": lambda x: np.frexp(x)[0],
+    "exponent": lambda x: np.frexp(x)[1],
     "erf": _quiet(math.erf),
     "erfc": _quiet(math.erfc),
     "lgamma": _quiet(_lgamma),
@@ -221,7 +223,7 @@ class Interpreter:
         found = rows.argmax(-1) if combine.name == "maximum" else rows.argmin(-1)
         return np.reshape(found, self._shape(node))
 
-    def _scan(self, node: Node, x: Array, combine: ops.Op, axis: int) -> Array:
+    def _scan(self, node: Node, x: Array, combine: ops.Op, axis: int, **_: bool) -> Array:
         assert combine.ufunc is not None
         _expect_dtype(node.result.type.dtype, x)
         return combine.ufunc.accumulate(x, axis, x.dtype)
@@ -256,7 +258,7 @@ class Interpreter:
         if combine is None or combine.ufunc is None:
             target[positions] = values
         else:
-            combine.ufunc.at(target, positions, values)
+            combine.ufunc.at(target, positions, *[values][: combine.arity - 1])
 
     def _place(self, node: Node, target: Array, mask: Array, x: Any) -> None:
         _expect_dtype(target.dtype, x)

@@ -146,7 +146,7 @@ class _Forwarder(Rewriter):
         if isinstance(term, ir.Scalar):
             return self._known.get(term.value, {}).get((), term)
         if isinstance(term, Prefix):
-            return self._assembler.running(term, self(term.operands[0]), self._run)
+            return self._assembler.running(term, self._run, *map(self, term.operands))
         return super().rebuild(term)
 
 
@@ -223,10 +223,12 @@ class _Assembler:
         self._volatile[load] = any(self._memory.may_alias(array, v) for v in self._written)
         return load
 
-    def running(self, prefix: Prefix, value: Term, run: list[Statement]) -> Term:
-        key = prefix.combine, value, prefix.row
+    def running(
+        self, prefix: Prefix, run: list[Statement], value: Term, first: Term | None = None
+    ) -> Term:
+        key = prefix.combine, value, prefix.row, first
         if key not in self._running:
-            run.append(reduce := ir.Reduce(prefix.combine, value))
+            run.append(reduce := ir.Reduce(prefix.combine, value, first=first, is_scan=True))
             self._running[key] = ir.Running(reduce, prefix.row)
         return self._running[key]
 

@@ -79,7 +79,8 @@ class Mover(Rewriter):
         if isinstance(statement, ir.Store):
             index = tuple(map(self.size, statement.index))
             return attrs.evolve(statement, index=index, value=value, where=where)
-        moved = attrs.evolve(statement, value=value, where=where)
+        first = statement.first and self(statement.first)
+        moved = attrs.evolve(statement, value=value, where=where, first=first)
         parts.setdefault(statement, []).append(moved)
         return moved
 

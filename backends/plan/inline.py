@@ -57,7 +57,20 @@ def _primitives(node: Node, target: Target) -> list[Node] | None:
         primitives.append(attrs.evolve(primitive))
     if node.call.writes and _writes_before_failing(primitives):
         return _refuse(node, "it may fail after it has written")
+    if node.call.silent and target.warns:
+        for primitive in primitives:
+            _silence(primitive)
     return primitives
+
+
+def _silence(primitive: Node) -> None:
+    combine = primitive.kwargs.get("combine")
+    if combine is not None:
+        primitive.kwargs = {**primitive.kwargs, "combine": ops.silenced(combine)}
+    elif primitive.op is ops.MATMUL:
+        primitive.kwargs = {**primitive.kwargs, "silent": True}
+    elif primitive.op.ufunc is not None and primitive.result.type.dtype.kind in "fc":
+        primitive.op = ops.silenced(primitive.op)
 
 
 def _unbuffered_copy(node: Node) -> tuple[Value, Value] | None:

@@ -194,8 +194,8 @@ class Running(Term):
 class Store:
     """`array[index] = value`, of the array's dtype, at the points where `where` is true.
 
-    With `combine`, the element becomes `combine(element, value)`. Only in an `ordered` loop may
-    two points store to one element.
+    With `combine`, the element becomes `combine(element, value)`, or `combine(element)` if that is
+    unary. Only in an `ordered` loop may two points store to one element.
     """
 
     array: Value
@@ -218,19 +218,34 @@ class Store:
 class Reduce:
     """Folds `value` over the axes of the loop that holds it, where `where` is true.
 
-    It starts from `identity(combine, dtype)`. A float sum must be as accurate as NumPy's pairwise
+    It begins at `start`. A float sum must be as accurate as NumPy's pairwise
     one, unless the loop is `ordered`. With `position`, `combine` is maximum or minimum, and the
     least position of the extreme is kept too; as for `argmax`, a NaN is the extreme.
+
+    first: in an `ordered` loop, true at its first point, whose value is then taken as it is. Such
+        a `combine` needs no identity.
+    is_scan: whether `Running` terms show its progress.
     """
 
     combine: Op
     value: Term
     where: Term | None = None
     position: Size | None = None
+    first: Term | None = None
+    is_scan: bool = False
 
     @property
     def terms(self) -> tuple[Term, ...]:
-        return (self.value,) if self.where is None else (self.where, self.value)
+        return tuple(term for term in (self.where, self.first, self.value) if term is not None)
+
+    @property
+    def start(self) -> np.generic:
+        dtype = self.value.dtype
+        if self.first is not None:
+            return dtype.type(0)
+        start = identity(self.combine, dtype)
+        keeps_sign = self.is_scan and self.combine.name == "add" and dtype.kind in "fc"
+        return np.negative(start) if keeps_sign else start  # of a leading -0.0
 
 
 @attrs.frozen(eq=False)

@@ -211,7 +211,9 @@ class Lowering:
         axes, point = self._axes.for_node(node)
         inner = frozenset(axis for axis in axes if axis == point[node.kwargs["axis"]])
         value = self._element(node.args[0], point)
-        running = self._terms.prefix(node.kwargs["combine"], value, axes if inner else ())
+        starts = self._terms.holds(sizes.equal(point[node.kwargs["axis"]], 0))
+        first = [starts] if node.kwargs.get("from_first") else []
+        running = self._terms.prefix(node.kwargs["combine"], value, axes if inner else (), *first)
         yield Task(axes, (Output(node.result, point, running),), node.location, inner, bool(inner))
 
     def _selection(self, node: Node) -> tuple[Task, Position, Term, Position]:
@@ -266,7 +268,8 @@ class Lowering:
             axes[min((i for i, a in enumerate(axes) if a not in pinned), default=64) :]
         )
         if combine is not None and not inner:
-            value = self._terms.compute(combine, (self._terms.load(array, index), value), dtype)
+            operands = (self._terms.load(array, index), value)[: combine.arity]
+            value = self._terms.compute(combine, operands, dtype)
         output = Output(array, index, value, combine=combine if inner else None)
         yield Task(axes, (output,), node.location, inner, ordered=bool(inner))
 

@@ -33,6 +33,7 @@ _COSTS = {
     **dict.fromkeys(["logaddexp", "logaddexp2", "lgamma", "gcd", "lcm"], 96),
 }
 _COMPLEX_COSTS = {"multiply": 6, "square": 5, "absolute": 16, "divide": 24, "reciprocal": 24}
+_BORROWED_COST = 400
 _CACHE_BYTES = 1 << 21  # a larger array costs twice as much to store
 _EXPANSION = 16  # one this many times larger than its sources costs eight times as much
 _MAX_DEPTH = 48  # of an expression, in primitives; lowering recurses
@@ -265,7 +266,7 @@ def makes_large_array(node: Node) -> bool:
 
 
 def cost_of(op: ops.Op) -> int:
-    return _COSTS.get(op.name, 1)
+    return _BORROWED_COST if op.borrowed else _COSTS.get(op.name, 1)
 
 
 def _cost_of_node(node: Node) -> int:

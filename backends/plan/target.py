@@ -53,6 +53,7 @@ class Target:
     matmul_product: the elementwise op that multiplies in those, so that a renderer can tell them.
     splits_borders: whether to peel the ends off an innermost loop, so that the rest is free of the
         conditions, clamps and remainders that pads, rolls and concatenations bring.
+    warns: whether it reports float errors, and so needs the arithmetic of silent calls marked.
     """
 
     supports: Callable[[Node], bool] = lambda primitive: True
@@ -67,3 +68,4 @@ class Target:
     inlines_matmul: Callable[[Node], bool] = is_thin
     matmul_product: Op = PRODUCT
     splits_borders: bool = True
+    warns: bool = False

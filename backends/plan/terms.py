@@ -17,12 +17,15 @@ _T = TypeVar("_T")
 
 
 class Prefix(Term):
-    """A fold of its operand over the points so far of an ordered nest. It becomes `Running`."""
+    """A fold of its operand over the points so far of an ordered nest. It becomes `Running`.
+
+    A second operand becomes `Reduce.first`.
+    """
 
     __slots__ = ("combine", "row")
 
-    def __init__(self, combine: ops.Op, value: Term, row: tuple[Symbol, ...]) -> None:
-        super().__init__(value.dtype, [value], row)
+    def __init__(self, combine: ops.Op, value: Term, row: tuple[Symbol, ...], *first: Term) -> None:
+        super().__init__(value.dtype, [value, *first], row)
         self.combine, self.row = combine, row
 
 
@@ -81,8 +84,8 @@ class Terms:
             return then if condition.value else otherwise
         return self._once(ir.Select, condition, then, otherwise, in_range)
 
-    def prefix(self, combine: ops.Op, value: Term, row: tuple[Symbol, ...]) -> Term:
-        return self._once(Prefix, combine, value, row) if row else value
+    def prefix(self, combine: ops.Op, value: Term, row: tuple[Symbol, ...], *first: Term) -> Term:
+        return self._once(Prefix, combine, value, row, *first) if row else value
 
     def as_size(self, term: Term, lower: Size | None = None, upper: Size | None = None) -> Size:
         term = self.cast(term, ir.INT64)
@@ -139,7 +142,7 @@ class Rewriter:
             case Prefix():
                 moved = (sizes.symbols(self.size(index)) for index in term.row)
                 row = sorted(frozenset().union(*moved), key=lambda symbol: symbol.order)
-                return self.terms.prefix(term.combine, operands[0], tuple(row))
+                return self.terms.prefix(term.combine, operands[0], tuple(row), *operands[1:])
         return term
 
     def load(self, array: Value, index: tuple[Size, ...]) -> Term:

@@ -43,7 +43,7 @@ def _supports(library: str, primitive: Node) -> bool:
         return False
     if op.kind is Kind.VIEW:
         return True
-    if op is ops.MATMUL:
+    if op is ops.MATMUL or primitive.kwargs.get("from_first"):
         return False
     if op.kind is Kind.ELEMENTWISE:
         dtypes = [dtype_of(operand) for operand in primitive.args]

@@ -96,6 +96,10 @@ class Evaluation:
         if name in ("erf", "erfc", "lgamma"):
             host = args[0].get() if hasattr(args[0], "get") else args[0]
             return xp.asarray(np.vectorize(getattr(math, name), [float])(host))
+        if name in ("mantissa", "exponent"):
+            return xp.frexp(args[0])[name == "exponent"]
+        if self._node.op.borrowed:
+            return self._node.op.ufunc(*args)  # type: ignore[misc]
         return getattr(xp, name)(*(args if xp is np else map(xp.asarray, args)))
 
     def view(self, x: Any, index: Sequence[Size]) -> Any:
@@ -151,7 +155,7 @@ class Evaluation:
         axis = axes[0] if len(axes) == 1 else None
         return getattr(x, f"arg{_REDUCTIONS[combine.name]}")(axis).reshape(self._shape())
 
-    def scan(self, x: Any, combine: ops.Op, axis: int) -> Any:
+    def scan(self, x: Any, combine: ops.Op, axis: int, **_: bool) -> Any:
         host = x.get() if hasattr(x, "get") else x
         return self._xp.asarray(combine.ufunc.accumulate(host, axis, x.dtype))  # type: ignore[union-attr]
 
@@ -181,7 +185,7 @@ class Evaluation:
         if combine is None:
             target[places] = values
         else:
-            getattr(xp, combine.name).at(target, places, values)
+            getattr(xp, combine.name).at(target, places, *[values][: combine.arity - 1])
 
     def place(self, target: Any, mask: Any, x: Any) -> None:
         target[mask] = x

@@ -1,8 +1,12 @@
 """Composite rules, through the tracer and the C backend."""
 
+import warnings
+
 import numpy as np
 import pytest
 from checks import check, check_made
+
+import framefuse
 
 TABLE = np.random.default_rng(0).standard_normal((40, 30))
 RECTIFY = np.vectorize(lambda item: item * 2 if item > 0 else 0.0)
@@ -114,7 +118,7 @@ def test_a_view_that_overlaps_itself_is_written_by_numpy():
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid")
 def test_exponents_are_changed_exactly(dtype):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     x = rng.integers(0, 256, 20_000 * info.bits // 8, np.uint8).view(dtype)
@@ -122,5 +126,68 @@ def test_exponents_are_changed_exactly(dtype):
     x[:7] = 0, -0.0, np.inf, -np.inf, info.max, info.smallest_subnormal, -info.tiny
     shifts = rng.integers(-3 * info.maxexp, 3 * info.maxexp, len(x))
     check(lambda x, n: np.ldexp(x, n), x, shifts, exact=True, library_calls=0)
-    if dtype != np.float16:
-        check(lambda x: np.spacing(x), x, exact=True, library_calls=0)
+    check(lambda x: (np.spacing(x), np.frexp(x), np.frexp(x[5])), x, exact=True, library_calls=0)
+
+
+def warnings_of(function, *args, **expectations):
+    """Of the plain call and the compiled one together."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        check(function, *args, **expectations)
+    return [str(warning.message) for warning in caught]
+
+
+def in_order(x, positions):
+    folds = np.divide.reduce(x), np.subtract.reduce(x, 1), np.fmod.reduce(x[0])
+    scans = np.divide.accumulate(x), np.divide.accumulate(x * 2, 1), np.cumsum(-0.0 * abs(x), 0)
+    np.negative.at(x, positions)
+    np.reciprocal.at(x[0], positions)
+    return folds, scans, np.repeat(x[:4], positions, 0) * 2
+
+
+def test_ordered_methods_are_exact_and_quiet_past_the_end_of_a_row():
+    assert not warnings_of(in_order, TABLE, np.array([3, 0, 3, 5]), exact=True, library_calls=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (
+            np.einsum("ij,ij->i", x, x),
+            np.vdot(x, x),
+            np.einsum("i,i", x[0, :2], x[1, :2]),
+        ),
+        lambda x: np.einsum("ij,kj", x, x),
+        lambda x: (np.convolve(x[0], x[1, :3]), np.bincount(x[0] > 0, x[1])),
+    ],
+)
+def test_silent_functions_do_not_warn(function):
+    assert not warnings_of(function, np.full((40, 30), 1e308), library_calls=0)
+
+
+def test_arithmetic_beside_a_silent_function_still_warns():
+    def both(x):
+        return np.einsum("ij,ij->i", x * x, x)
+
+    assert len(warnings_of(both, np.full((40, 30), 1e308), kernels=1)) == 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_loops_borrowed_from_scipy_are_fused(dtype):
+    special = pytest.importorskip("scipy.special")
+
+    def mixed(x):
+        fused = special.gamma(x * 90) + special.erfinv(x) * special.jv(2, x)
+        return fused, special.digamma(x[0] * 1j), special.betainc(2, abs(x[0, 0]), dtype(0.5))
+
+    with np.errstate(invalid="ignore"):
+        check(mixed, TABLE.astype(dtype), exact=True, library_calls=0)
+    assert not warnings_of(lambda x: special.gamma(x * 900), TABLE.astype(dtype), kernels=1)
+    assert len(warnings_of(lambda x: special.gamma(x / 0), TABLE.astype(dtype), kernels=1)) == 2
+
+
+def test_the_error_state_of_scipy_is_obeyed():
+    special = pytest.importorskip("scipy.special")
+    compiled = framefuse.compile(lambda x: special.gamma(x) + special.gammaln(x), fullgraph=True)
+    compiled(-np.ones(3))
+    with special.errstate(all="raise"), pytest.raises(special.SpecialFunctionError):
+        compiled(-np.ones(3))

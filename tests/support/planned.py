@@ -43,6 +43,8 @@ FUNCTIONS = {
     "real": np.real,
     "imag": np.imag,
     "make_complex": complex,
+    "mantissa": lambda x: np.frexp(x)[0],
+    "exponent": lambda x: np.frexp(x)[1],
     "erf": math.erf,
     "erfc": math.erfc,
     "lgamma": math.lgamma,
@@ -279,7 +281,7 @@ class KernelRun:
     def loop(self, loop, results=()):
         for reduce in loop.body:
             if isinstance(reduce, ir.Reduce):
-                self.totals[reduce] = ir.identity(reduce.combine, reduce.value.dtype), None
+                self.totals[reduce] = reduce.start, None
         points = list(itertools.product(*(range(self.size(axis.extent)) for axis in loop.axes)))
         returned = []
         for point in points if loop.ordered else reversed(points):
@@ -304,7 +306,8 @@ class KernelRun:
             waiting.append((statement, tuple(map(self.size, statement.index)), value))
             return
         old, position = self.totals[statement]
-        new = compute(statement.combine, (old, value), value.dtype)
+        is_first = statement.first is not None and self.term(statement.first)
+        new = value if is_first else compute(statement.combine, (old, value), value.dtype)
         if statement.position is not None:
             here = self.size(statement.position)
             was_extreme, is_extreme = (x == new or x != x for x in (old, value))
@@ -316,7 +319,8 @@ class KernelRun:
         for store, index, value in waiting:
             array = self.machine.values[store.array]
             if store.combine is not None:
-                value = compute(store.combine, (array[in_range(array, index)], value), value.dtype)
+                operands = (array[in_range(array, index)], value)[: store.combine.arity]
+                value = compute(store.combine, operands, value.dtype)
             array[in_range(array, index)] = value
         waiting.clear()
 

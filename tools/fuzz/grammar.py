@@ -22,6 +22,9 @@ _BINARY = (
     "|heaviside|nextafter|logical_and|logical_or|logical_xor|bitwise_and|gcd|lcm|less|equal>"
 )
 _EXACT = "<add|subtract|multiply|minimum|maximum>"
+_ORDERED = (
+    "<subtract|divide|floor_divide|remainder|fmod|copysign|heaviside|lcm|left_shift|not_equal>"
+)
 _COMPARE = "<==|!=|&lt;|&lt;=|&gt;|&gt;=>"
 
 ARRAYS = _forms(
@@ -66,6 +69,8 @@ ARRAYS = _forms(
         np.<arcsin|arccos|arctan|arcsinh|arccosh|arctanh|radians|degrees|angle|sinc>({array})
         np.<arctan2|hypot|logaddexp|logaddexp2|power|float_power>({array}, {operand})
         ({array} ** {operand})
+        special.<gamma|digamma|erfinv|ndtri|log_ndtr|erfcx|i0e|j1|exprel|dawsn>({array})
+        special.<betaln|binom|rel_entr|kl_div|huber|boxcox>({array}, {operand})
     """,
     views="""
         {array}[{index}]
@@ -80,6 +85,14 @@ ARRAYS = _forms(
         np.lib.stride_tricks.sliding_window_view({array}, <1|2|3>, {axis})
         np.<atleast_1d|atleast_2d|atleast_3d|rot90|fliplr|matrix_transpose>({array})
         {array}.<ravel|flatten|copy>("<F|K|A>")
+    """,
+    ordered=f"""
+        np.{_ORDERED}.reduce({{array}}.real, {{axis}}<|, keepdims=True|, initial=3>)
+        np.{_ORDERED}.accumulate({{array}}.real, {{axis}})
+        np.repeat({{array}}, (np.arange({{it}}.size) * {{small}}) % 3)
+        np.repeat({{array}}, {{positions}}, axis=0)
+        np.repeat({{short}}, ({{alike}} > 0) * {{small}})
+        np.<frexp|modf>({{array}})[<0|1>]
     """,
     reductions="""
         {array}.<sum|max|min|mean|any|all|prod>(axis={axes}<|, keepdims=True>)
@@ -141,6 +154,8 @@ ARRAYS = _forms(
         ({matrix} @ {it}.T)
         np.<outer|add.outer|subtract.outer>({short}, {short})
         np.einsum("<ij,ij-&gt;i|ij,ij-&gt;j|ij,ij-&gt;ji|ij,kj-&gt;ik>", {matrix}, {alike})
+        np.einsum("<ij,ij-&gt;i|ij,kj-&gt;ki|ij,ij|ij,kl-&gt;i>", {matrix}, {alike}, optimize=True)
+        np.einsum("<ij,kj,kl-&gt;il|ij,kj,kj-&gt;i>", {matrix}, {alike}, {it}, optimize=True)
     """,
     library="""
         np.sort({array}, axis={axis})
@@ -189,6 +204,7 @@ SCALARS = _forms(
     functions="""
         <math|np>.<exp|log|sin|cos|tanh|log1p>({scalar})
         math.<atan2|hypot|pow>({scalar}, {scalar})
+        special.<gamma|digamma|erfinv>({scalar})
     """,
     views="""
         {array}.<size|ndim|shape[0]|shape[-1]>
@@ -260,6 +276,8 @@ STATEMENTS = _forms(
         {array_name}[{fancy}] <|+|-|*>= {scalar}
         {new} = {array_name}.ndim and {positions}; {it}[{last}] <|+>= {alike}[{last}]
         np.<add|maximum|multiply|subtract|divide|fmod>.at({array_name}, {positions}, {scalar})
+        np.<negative|invert|sign|floor|logical_not|sqrt>.at({array_name}, {positions})
+        np.<add|subtract|minimum>.at({array_name}, <0|-1|slice(1, None)>, {scalar})
         np.fill_diagonal({array_name}, {scalar})
         np.putmask({array_name}, {mask}, {scalar})
         np.put_along_axis({array_name}, {it}.argmin(axis=0, keepdims=True), {scalar}, 0)

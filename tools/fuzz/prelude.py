@@ -1,8 +1,12 @@
 """What every generated program starts with."""
 
+import contextlib
 import math  # noqa: F401
 
 import numpy as np
+
+with contextlib.suppress(ImportError):  # without it, no program uses it
+    from scipy import special  # noqa: F401
 
 SCALE = 1.5
 
@@ -19,16 +23,16 @@ def data(seed, dtype, shape, values):
     if dtype.kind == "f":
         array = rng.integers(-3, 4, shape) if values == "small" else rng.normal(0, 3, shape)
         info = np.finfo(dtype)
-        special = [0.0, -0.0, 1, -1, 0.5, 2.5, np.inf, -np.inf, np.nan, info.max, info.tiny / 4]
+        edges = [0.0, -0.0, 1, -1, 0.5, 2.5, np.inf, -np.inf, np.nan, info.max, info.tiny / 4]
     else:
         limit = 4 if values == "small" else 100
         array = rng.integers(0 if dtype.kind == "u" else -limit, limit, shape)
         info = np.iinfo(dtype)
-        special = [0, 1, info.min, info.max, info.max - 1, info.max // 2 + 1, info.bits]
+        edges = [0, 1, info.min, info.max, info.max - 1, info.max // 2 + 1, info.bits]
     array = np.array(array, dtype)
     if values == "special":
         chosen = rng.random(shape) < 0.3
-        array[chosen] = rng.choice(np.array(special, dtype), np.count_nonzero(chosen))
+        array[chosen] = rng.choice(np.array(edges, dtype), np.count_nonzero(chosen))
     return array
 
 

@@ -14,11 +14,22 @@ from framefuse.graph import sizes
 from framefuse.graph.builder import NoRule, WouldRaise
 from framefuse.graph.ir import Value, leaves, map_leaves
 from framefuse.graph.printer import callable_name
-from framefuse.graph.types import BOOL, FLOAT, INERT, INT, STRING, ArrayType, ObjectType, ScalarType
-from framefuse.runtime.guards import FloatErrorsRaise, float_errors_raise
+from framefuse.graph.types import (
+    BOOL,
+    FLOAT,
+    INERT,
+    INT,
+    STRING,
+    ArrayType,
+    ObjectType,
+    ScalarType,
+    scalar_type_of,
+)
+from framefuse.runtime.guards import FloatErrorsRaise, Predicate, float_errors_raise
 from framefuse.runtime.sources import MISSING, Applied, Fixed
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY, PYTHON
+from framefuse.tracer.dialects.numpy import special
 from framefuse.tracer.dialects.protocol import Dialect
 from framefuse.tracer.dialects.python import for_library
 from framefuse.tracer.libraries import LIBRARIES, library_among
@@ -67,6 +78,12 @@ def is_python_number(variable: Variable) -> bool:
     if isinstance(variable, Data):
         return isinstance(variable.value.type, ScalarType) and variable.value.type.is_python
     return isinstance(variable, Const) and type(variable.value) in (bool, int, float, complex)
+
+
+def scalar_type(variable: Variable) -> ScalarType | None:
+    if isinstance(variable, Data) and isinstance(variable.value.type, ScalarType):
+        return variable.value.type
+    return scalar_type_of(variable.value) if isinstance(variable, Const) else None
 
 
 def is_number_in_an_enum(variable: Variable) -> bool:
@@ -230,7 +247,7 @@ def call(
         return library.call(cx, target, args, kwargs)
     if dialect is NUMPY:
         operands = for_library(cx.builder, target, operands)
-        cx.builder.float_errors_raise = floats_are_strict(cx)
+        cx.builder.float_errors_raise = floats_are_strict(cx) or _scipy_is_strict(cx, target)
     try:
         try:
             result = dialect.call(cx.builder, target, *operands)
@@ -295,6 +312,16 @@ def floats_are_strict(cx: Context) -> bool:
     is_strict = cx.strict_outside or any(cx.path.strict_floats)
     # A gradient needs the expansions that strict code does without.
     return is_strict and not cx.path.is_differentiated()
+
+
+def _scipy_is_strict(cx: Context, target: Any) -> bool:
+    """The ufuncs of `scipy.special` have an error state of their own."""
+    if not special.is_lowered_ufunc(target):
+        return False
+    is_strict = special.reports_errors()
+    text = f"scipy.special.errstate {'reports' if is_strict else 'ignores'} errors"
+    cx.inputs.guard(Predicate(special.reports_errors if is_strict else special.is_quiet, [], text))
+    return is_strict
 
 
 def library_call(

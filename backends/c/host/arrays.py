@@ -88,7 +88,8 @@ def write_matmul(out: Writer, node: Node) -> None:
     kind = f"{result.type.dtype.num}{' | FF_BY_BLAS' * ('by_blas' in node.kwargs)}"
     operands = f"{kind}, {out.name(a)}, {out.name(b)}, {target}"
     tables = f"{_table(out, extents)}, {_table(out, steps)}"
-    out.line(f"status |= ff_engine->matmul({operands}, {batch}, {tables});")
+    noted = "" if "silent" in node.kwargs else "status |= "
+    out.line(f"{noted}ff_engine->matmul({operands}, {batch}, {tables});")
 
 
 def _batch_strides(array: Value, batch: int) -> list[Size]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from framefuse.backends.c import kernels
+from framefuse.backends.c import borrowing, kernels
 from framefuse.backends.c.blas import plan_beside_blas
 from framefuse.backends.c.host import nodes
 from framefuse.backends.c.host.interchange import interchange_loops
@@ -19,17 +19,17 @@ from framefuse.backends.plan.target import Target
 from framefuse.graph import ops
 from framefuse.graph.ir import Graph, Node, Value
 from framefuse.runtime import _engine, cpu, logs
-from framefuse.runtime.config import config
+from framefuse.runtime.config import watch
 from framefuse.runtime.toolchain import build_library
 
 # Sums may be reordered and products fused, but NaN and infinity keep their meaning.
 _FASTMATH = ("-fassociative-math", "-freciprocal-math", "-fno-signed-zeros", "-ffp-contract=fast")
 
-config.watch("num_threads", lambda _: _engine.set_thread_count(cpu.thread_count()))
+watch("num_threads", lambda _: _engine.set_thread_count(cpu.thread_count()))
 
 
 def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, ...]]:
-    planned = plan_beside_blas(graph, Target(supports=_supports))
+    planned = plan_beside_blas(graph, Target(supports=_supports, warns=True))
     simplify(planned, graph)
     interchange_loops(planned)
     share_out_rows(planned)
@@ -38,6 +38,7 @@ def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, .
     units = program.units(cpu.usable_cores())
     logs.log("output_code", "%s:\n%s", graph.name, "\n".join(units))
     library = build_library(units, (*kernels.FLAGS, *(_FASTMATH if fastmath else ())))
+    borrowing.lend_loops(library, units)
     if program.stopwatch:
         logs.offer_timings(functools.partial(program.stopwatch.read, library))
     return program.sites.function(library.address(ENTRY), program.cell_count, graph, library)
@@ -46,6 +47,8 @@ def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, .
 def _supports(primitive: Node) -> bool:
     if primitive.op is ops.MATMUL:
         return _engine.has_matmul(primitive.result.type.dtype.num)
+    if primitive.op.borrowed:
+        return borrowing.inner_loop(primitive.op, primitive.result.type.dtype) is not None
     if primitive.op.kind is ops.Kind.ELEMENTWISE:
         dtypes = [_dtype(operand) for operand in primitive.args]
         return kernels.supports(primitive.op, dtypes, primitive.result.type.dtype)

@@ -23,6 +23,7 @@ _QUIET = frozenset(
     """
     negative positive absolute fabs sign conjugate minimum maximum fmin fmax clip copysign where
     heaviside floor ceil trunc rint real imag make_complex cbrt arctan arctan2 tanh erf erfc
+    mantissa
     """.split()
 )
 _COMPARING = frozenset("less less_equal greater greater_equal".split())
@@ -110,6 +111,8 @@ def _absorb(
 def may_signal(node: Node) -> bool:
     if node.op.kind is not ops.Kind.ELEMENTWISE or node.result.type.is_python:
         return False
+    if node.op.silent:
+        return False
     dtype = node.result.type.dtype
     if node.op is ops.CAST:
         source = node.args[0].type.dtype if isinstance(node.args[0], Value) else dtype
@@ -163,7 +166,7 @@ def only_errors_raise_flags(body: Region) -> bool:
         if node.op is ops.WHERE or (node.op is ops.CAST and is_wild_copy(node)):
             continue
         floats = [value for value in node.operands() if value.type.dtype.kind in "fc"]
-        if _compares_floats(node):
+        if _compares_floats(node) or (node.op.silent and not node.op.borrowed):
             return False
         if node.results and node.result.type.is_python:
             is_wild = any(value in made and value not in tame for value in floats)

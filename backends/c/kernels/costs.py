@@ -29,6 +29,7 @@ SHUFFLED_STEPS = (-1, 2, 3, 4)  # strides that are loaded whole and then permute
 _SCALAR_OP = 0.6
 _SLOW_OPS = {"divide": 8, "sqrt": 12, "reciprocal": 8, "gcd": 60, "lcm": 60, "lgamma": 60}
 _FUNCTION = 25
+_BORROWING = 80  # calling another library's loop, and again for each element
 _LONG_PRODUCT = 5  # 64-bit lanes are multiplied in parts
 _BRANCH = 4  # on data, so it is often mispredicted
 
@@ -36,6 +37,9 @@ _BRANCH = 4  # on data, so it is often mispredicted
 def term_cost(term: Term, vectors: Vectors | None, index: Symbol | None) -> float:
     """Of one evaluation, as a vector if it varies with the index."""
     cost = _operation_cost(term)
+    if isinstance(term, Compute) and term.op.borrowed:
+        is_vector = vectors is not None and index in term.symbols
+        return _BORROWING + cost * (vectors.count if vectors and is_vector else 1)
     if vectors is None or index is None or index not in term.symbols:
         return cost if cost >= _FUNCTION else _SCALAR_OP * cost
     if isinstance(term, Load):
@@ -88,6 +92,8 @@ def _operation_cost(term: Term) -> float:
     dtype, name = term.operands[-1].dtype, term.op.name
     if name == "power" and not term.operands[1].symbols and not term.operands[1].operands:
         return 10
+    if term.op.borrowed:
+        return _BORROWING
     if is_approximated(term.op, dtype) or name in DIVISIONS:
         return _FUNCTION
     return _SLOW_OPS.get(name, 1) * (4 if dtype.kind == "c" else 1)

@@ -91,6 +91,8 @@ ROWS: Mapping[str, Row] = {
     "copysign": _real_libm("copysign"),
     "heaviside": {"f": CALL},
     "nextafter": {"e": _NEXT_HALF, **_real_libm("nextafter")},
+    "mantissa": {"f": CALL},
+    "exponent": {"f": CALL},
     "floor": {"biu": _SAME, **_real_libm("floor")},
     "ceil": {"biu": _SAME, **_real_libm("ceil")},
     "trunc": {"biu": _SAME, **_real_libm("trunc")},
@@ -154,6 +156,8 @@ ROWS: Mapping[str, Row] = {
     "make_complex": {"f": "(({result}){{{0}, {1}}})"},
 }
 
+_BORROWED: Row = {"fc": "ff_borrow_{t}(&ff_{op}_{t}, {count}, ({T}[{count} + 1]){{{all}}})"}
+
 _CHECKED = frozenset(["add", "subtract", "multiply", "negative", "absolute"])
 # Beyond these exponents the roundings of the products add up to more than 4 ulp.
 _MULTIPLIED = {"f": (-1, 1, 2, 3, 4), "c": (2, 3)}
@@ -168,10 +172,14 @@ def template_for(row: Row, dtype: DType) -> str | None:
     return next((template for kinds, template in row.items() if kind in kinds), None)
 
 
+def _row(op: Op) -> Row:
+    return _BORROWED if op.borrowed else ROWS.get(op.name, {})
+
+
 def supports(op: Op, dtypes: Sequence[DType], result: DType) -> bool:
     if op is ops.CAST:
         return True
-    row, dtype = ROWS.get(op.name, {}), dtypes[-1]
+    row, dtype = _row(op), dtypes[-1]
     if template_for(row, dtype) is None and dtype == FLOAT16:
         dtype = FLOAT32
     return template_for(row, dtype) is not None
@@ -198,7 +206,7 @@ def expression(
     if warn_overflow and dtype.kind in "iu" and op.name in _CHECKED:
         return _fill("ff_checked_{op}_{t}({all}, &status)", op.name, operands, dtype, result)
     template = template_for((overrides or {}).get(op.name, {}), dtype)
-    template = template or template_for(ROWS[op.name], dtype)
+    template = template or template_for(_row(op), dtype)
     if template is None:
         assert dtype == FLOAT16, (op, dtype)
         wide = [cast(operand, FLOAT16, FLOAT32) for operand in operands]
@@ -219,6 +227,7 @@ def _fill(template: str, name: str, operands: Sequence[str], dtype: DType, resul
     fields = {
         "op": name,
         "all": ", ".join(operands),
+        "count": str(len(operands)),
         "T": c_type(dtype),
         "W": f"uint{max(8 * dtype.itemsize, 32)}_t",
         "t": suffix(dtype),

@@ -25,8 +25,10 @@ class FlagWatch:
 
     def __init__(self, kernel: Kernel, writer: Writer, is_small: bool) -> None:
         self._writer = writer
-        folds = any(_fold_signals(s) for s in kernel.statements if isinstance(s, Store | Reduce))
-        self._signals = folds or any(map(terms.signals_float_errors, kernel.terms))
+        signalling = list(_signalling_ops(kernel))
+        self._signals = bool(signalling)
+        # The flags do not say which operation raised them, so all must be silent to drop them.
+        self._is_silent = all(op.silent for op in signalling)
         self.inspects = self._signals and is_small and _errors_show(kernel)
         self.always_reads = self._signals and not self.inspects
 
@@ -40,7 +42,8 @@ class FlagWatch:
     def read(self) -> None:
         if self._signals:
             test = "if (FF_RARELY(suspect)) " if self.inspects else ""
-            self._writer.line(f"{test}status |= ff_take_float_errors();")
+            action = "ff_clear" if self._is_silent else "status |= ff_take"
+            self._writer.line(f"{test}{action}_float_errors();")
 
     def inspect(self, scope: Scope, code: Code, dtype: DType) -> None:
         if self.inspects and dtype.kind in "fc":
@@ -49,13 +52,14 @@ class FlagWatch:
             self._writer.line(f"suspect |= {scope.vectors.any(odd) if code.is_vector else odd};")
 
 
-def _fold_signals(statement: Store | Reduce) -> bool:
-    combine = statement.combine
-    return (
-        combine is not None
-        and statement.value.dtype.kind in "fc"
-        and combine.name not in terms.QUIET
-    )
+def _signalling_ops(kernel: Kernel) -> Iterator[ops.Op]:
+    for term in kernel.terms:
+        if isinstance(term, Compute) and terms.signals_float_errors(term):
+            yield term.op
+    for statement in kernel.statements:
+        if isinstance(statement, Store | Reduce) and statement.combine is not None:
+            if statement.value.dtype.kind in "fc" and statement.combine.name not in terms.QUIET:
+                yield statement.combine
 
 
 def _errors_show(kernel: Kernel) -> bool:

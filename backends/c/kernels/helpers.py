@@ -74,6 +74,8 @@ def _definition(name: str, machine: Machine) -> str | None:
     sources = _sources(machine)
     if name in sources:
         return sources[name][-1].code
+    if name.startswith("ff_borrowed_"):  # `borrowing.py` fills it in; the units share one
+        return f"__attribute__((weak)) ff_inner_loop {name};"
     stem, _, last = name.rpartition("_")
     for source in reversed(sources.get(f"{stem}_T", [])):
         if last in source.suffixes:
@@ -155,6 +157,7 @@ def _mnemonics(lane: DType, narrow: DType) -> dict[str, str]:
     return {
         "<lane>": letter,
         "<float>": "ps" if lane.itemsize == 4 else "pd",
+        "<scalar>": "ss" if lane.itemsize == 4 else "sd",
         "<narrow>": "ps" if narrow.itemsize == 4 else "pd",
         "<sign>": "u" if lane.kind == "u" else "s",
         "<u>": "u" if lane.kind == "u" else "",

@@ -146,7 +146,8 @@ def _combined(scope: Scope, access: Store, value: Code) -> Code:
     dtype, old = access.value.dtype, load(scope, access)
     if scope.guard is not None and dtype.kind in "fc":  # the other lanes must not signal
         value = scope.silence(value, dtype)
-    return scope.apply(access.combine, [old, value], [dtype, dtype], dtype)
+    operands = [old, value][: access.combine.arity]
+    return scope.apply(access.combine, operands, [dtype] * len(operands), dtype)
 
 
 def _is_whole(scope: Scope, access: Store) -> bool:

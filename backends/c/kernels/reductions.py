@@ -12,7 +12,7 @@ from framefuse.backends.c.kernels.elementwise import BOOL
 from framefuse.backends.c.kernels.scope import Scope
 from framefuse.backends.c.kernels.spelling import DType, constant
 from framefuse.backends.c.kernels.writer import Code
-from framefuse.backends.plan.kernel import INT64, Reduce, Term, identity
+from framefuse.backends.plan.kernel import INT64, Reduce, Term
 
 _CASCADE_DEPTH = 48
 
@@ -39,7 +39,7 @@ class Accumulator:
         self.dtype = reduce.value.dtype
         self._tile, self._is_vector = tile, scope.lanes is not None
         self._dtypes = [self.dtype]
-        self._start = [Code(constant(identity(reduce.combine, self.dtype), self.dtype))]
+        self._start = [Code(constant(reduce.start, self.dtype))]
         self._partials: list[str] = []
         self._spares: list[Code] = []
         self.state: list[Code] = []
@@ -62,6 +62,9 @@ class Accumulator:
         if scope.lanes is not None and not self._is_vector:
             self._fold_into_scalar(scope)
             return
+        if self.reduce.first is not None:
+            self._fold_from_first(scope, self.reduce.first)
+            return
         lanes = scope.mask if self.spans_lanes else scope.guard
         if lanes is None and self.reduce.combine.name == "add":
             if fused := scope.add_product(self.state[0], self.reduce.value):
@@ -73,6 +76,13 @@ class Accumulator:
             choices = zip(new, self._start, self._dtypes)
             new = [whole.where(Code(lanes, True), *choice) for choice in choices]
         self._assign([*self.state, *self._spares], [*self._spares, *self._next(whole, new)])
+
+    def _fold_from_first(self, scope: Scope, first: Term) -> None:
+        new = self._contribution(scope)
+        with scope.writer.block(f"if ({scope.value(first).text})"):
+            self._assign(self.state, new)
+        with scope.writer.block("else"):
+            self._assign(self.state, self._merge(scope.child(), self.state, new))
 
     def _contribution(self, scope: Scope) -> list[Code]:
         return [scope.value(self.reduce.value)]

@@ -339,7 +339,7 @@ class Scope:
         if dtype.kind == "c" or not any(self._silenced.get(each.text) == each for each in operands):
             operands[last] = self.silence(operands[last], dtype)
         result = self.apply(term.op, operands, dtypes, term.dtype)
-        if term.op.name not in _ABSORBING_NAN:
+        if term.op.name not in _ABSORBING_NAN and not term.op.borrowed:
             self._silenced[result.text] = result
         return result
 

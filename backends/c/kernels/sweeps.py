@@ -111,6 +111,7 @@ class Sweep:
             writer.line(f"int64_t slot = (uint64_t)({position} - {self.start}) / {vectors.count};")
         symbols = {self.axis.index: position, FIRST_LANE: self.start if self.tile else position}
         refills = any(map(terms.signals, self._terms))
+        refills = refills or any(map(terms.signals_on_zeros, self._statements))
         is_rare = tail is not None and sizes.estimate(self.axis.extent) >= _LONG * vectors.count
         if (is_rare and not self._masks_are_free()) or self._functions > _MOST_INLINED:
             vectors = attrs.evolve(vectors, compact=True)
@@ -166,7 +167,15 @@ class Sweep:
         ready: dict[Term, float] = {}  # the cycles on the longest way to each
         for term, cost in work.items():
             ready[term] = cost + max(ready.get(operand, 0) for operand in term.operands)
-        return _cut(work)[:-1] if max(ready.values(), default=0) > _LONG_CHAIN else []
+        if max(ready.values(), default=0) <= _LONG_CHAIN:
+            return []
+        stages = _cut(work, self._is_borrowed)
+        return stages if self._is_borrowed(stages[-1][-1]) else stages[:-1]
+
+    def _is_borrowed(self, term: Term) -> bool:
+        """Whether another library's loop can compute a whole strip of it in one call."""
+        fills_lanes = term.dtype.kind == "f" and term.dtype.itemsize == self.vectors.width
+        return isinstance(term, Compute) and term.op.borrowed and fills_lanes
 
     def _in_stages(self, stop: str, body: Body) -> None:
         writer, points = self.scope.writer, STRIP * self.vectors.count
@@ -181,9 +190,13 @@ class Sweep:
 
         with writer.count(self.start, stop, points, "strip") as first:
             end = writer.let("int64_t", f"ff_size_min({first} + {points}, {stop})", "end")
-            for group in self._stages:
+            for *group, last in self._stages:
+                table = None
                 with stage() as (scope, number):
-                    scope.evaluate(group)
+                    if self._is_borrowed(last):
+                        table = _tabulate_operands(last, scope, number)
+                    else:
+                        scope.evaluate([*group, last])
                     fresh = [
                         term
                         for term, code in scope.values.maps[0].items()
@@ -193,8 +206,21 @@ class Sweep:
                     for term in self._still_needed(fresh, done):
                         kept[term] = scope.array(term.dtype, True, STRIP, "kept")
                         writer.line(f"{kept[term]}[{number}] = {scope.vector(term)};")
+                if table is not None:
+                    kept[last] = self._call_borrowed(last, table, f"{end} - {first}")
+                    done.add(last)
             with stage() as (scope, _):
                 body(scope)
+
+    def _call_borrowed(self, term: Term, table: str, points: str) -> str:
+        """On whole vectors. Returns the row of the results."""
+        assert isinstance(term, Compute)
+        count, arity = self.vectors.count, len(term.operands)
+        length = f"({points} + {count - 1}) / {count} * {count}"
+        loop = f"&ff_{term.op}_{self.vectors.suffix(term.dtype)}"
+        rows = f"{table}, {length}, {STRIP * count}, {self.vectors.width}"
+        self.scope.writer.line(f"ff_run_inner_loop({loop}, {arity}, {rows});")
+        return f"({table} + {arity * STRIP})"
 
     def _still_needed(self, fresh: Sequence[Term], done: set[Term]) -> list[Term]:
         roots = (term for statement in self._statements for term in statement.terms)
@@ -215,13 +241,23 @@ class Sweep:
         return work >= costs.HEAVY and work >= 6 * len(accesses)
 
 
-def _cut(work: dict[Term, float]) -> list[list[Term]]:
+def _tabulate_operands(term: Term, scope: Scope, number: str) -> str:
+    """A table with a strip for each operand, and one more for the result."""
+    table = scope.array(term.dtype, True, (len(term.operands) + 1) * STRIP, "table")
+    for row, operand in enumerate(term.operands):
+        scope.writer.line(f"{table}[{row * STRIP} + {number}] = {scope.vector(operand)};")
+    return table
+
+
+def _cut(work: dict[Term, float], stands_alone: Callable[[Term], bool]) -> list[list[Term]]:
     """Runs of about equal cost. A cheap op stays with the one whose result it is likely to use."""
-    length = max(_STAGE_CYCLES, sum(work.values()) / _MOST_STAGES)
+    shared = sum(cost for term, cost in work.items() if not stands_alone(term))
+    length = max(_STAGE_CYCLES, shared / _MOST_STAGES)
     stages: list[list[Term]] = [[]]
     cycles = 0.0
     for term, cost in work.items():
-        if stages[-1] and cycles + cost > (length if cost > 1 else 1.25 * length):
+        is_full = cycles + cost > (length if cost > 1 else 1.25 * length)
+        if stages[-1] and (is_full or stands_alone(term) or stands_alone(stages[-1][-1])):
             stages.append([])
             cycles = 0
         stages[-1].append(term)

@@ -37,6 +37,7 @@ QUIET = frozenset(
     negative positive fabs conjugate minimum maximum fmin fmax clip copysign heaviside floor ceil
     trunc rint equal not_equal less less_equal greater greater_equal logical_and logical_or
     logical_xor logical_not isnan isinf isfinite signbit where real imag make_complex to_bfloat16
+    mantissa exponent
     """.split()
 )
 
@@ -106,7 +107,8 @@ def compared_position(term: Term, index: Symbol) -> Index | None:
 
 def is_fusable(term: Term) -> bool:
     """Whether it is a product that may be added before it is rounded."""
-    return isinstance(term, Compute) and term.op is PRODUCT and term.dtype.char in "fd"
+    is_product = isinstance(term, Compute) and term.op in (PRODUCT, ops.silenced(PRODUCT))
+    return is_product and term.dtype.char in "fd"
 
 
 def counted_mask(statement: object) -> Term | None:
@@ -245,6 +247,12 @@ def signals_float_errors(term: Term) -> bool:
 def signals(term: Term) -> bool:
     divides = isinstance(term, Compute) and term.op.name in DIVISIONS
     return divides or signals_float_errors(term)
+
+
+def signals_on_zeros(statement: Store | Reduce) -> bool:
+    """Whether its `combine` may, on the zeros that are loaded past the end of a loop."""
+    name = statement.combine and statement.combine.name
+    return name is not None and name not in QUIET and name not in ("add", "multiply")
 
 
 def is_in_bounds(load: Load) -> bool:

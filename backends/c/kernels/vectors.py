@@ -76,6 +76,8 @@ ROWS: Mapping[str, Row] = {
     "clip": {"iuf": _CALL},
     "copysign": {"f": _CALL},
     "heaviside": {"f": _CALL},
+    "mantissa": {"f": _CALL},
+    "exponent": {"f": _CALL},
     "floor": {"biu": _SAME, "f": _CALL},
     "ceil": {"biu": _SAME, "f": _CALL},
     "trunc": {"biu": _SAME, "f": _CALL},
@@ -119,7 +121,9 @@ _SELECTING = """
 _FITTING = {
     "iu": frozenset(f"{_SELECTING} bitwise_and bitwise_or bitwise_xor right_shift".split()),
     "fc": frozenset(
-        f"{_SELECTING} negative fabs copysign heaviside rint imag make_complex".split()
+        f"""
+        {_SELECTING} negative fabs copysign heaviside rint imag make_complex mantissa exponent
+        """.split()
     ),
 }
 # Rounding these in a lane twice as wide, and again to the dtype, is as good as rounding once.
@@ -216,10 +220,17 @@ class Vectors:
         rounds_once = dtype.kind == "f" and op.name in _ROUNDED_ONCE
         if dtype.kind in "fc" and narrowest_lane(dtype) < self.width and not (fits or rounds_once):
             return self._in_single_precision(op, operands, dtype, result)
+        if op.borrowed:
+            return self._borrowed(op, operands, dtype)
         text = self._special_case(op, operands, dtype) or self._fill(
             op.name, operands, dtype, result
         )
         return text if text is None or fits else self.fit(text, result)
+
+    def _borrowed(self, op: Op, operands: Sequence[str], dtype: DType) -> str | None:
+        t, count = suffix(dtype), len(operands)
+        table = f"({self.c_type(dtype)}[{count} + 1]){{{', '.join(operands)}}}"
+        return f"ff_vborrow_{t}(&ff_{op}_{t}, {count}, {table})" if dtype.kind == "f" else None
 
     def _in_single_precision(
         self, op: Op, operands: Sequence[str], dtype: DType, result: DType

@@ -102,7 +102,8 @@ def apply_rule(sweep: Sweep, node: Node) -> None:
     elif (partials := PARTIALS.get(elementwise_op(node).name)) is not None:
         _elementwise(partials, p)
     else:
-        raise NotDifferentiable(f"{node.op.name} has no gradient rule", node.location)
+        name = node.op.name.removeprefix("borrowed_")
+        raise NotDifferentiable(f"{name} has no gradient rule", node.location)
 
 
 def _elementwise(partials: Sequence[Partial | None], p: Forward) -> None:

@@ -120,6 +120,7 @@ PARTIALS: dict[str, tuple[Partial | None, ...]] = {
     "copysign": (lambda g, p: times(g, p.xp.sign(p.x) * p.xp.sign(p.result)), None),
     "heaviside": (None, lambda g, p: p.xp.where(p.xp.equal(p.x, 0), g, 0)),
     "nextafter": (_same, None),
+    "mantissa": (lambda g, p: g * p.xp.where(p.xp.equal(p.x, 0), 1, p.result / _or_one(p.x)),),
     "exp": (lambda g, p: times(g, p.result),),
     "exp2": (lambda g, p: times(g, p.result * _LN2),),
     "expm1": (lambda g, p: times(g, p.xp.exp(p.x)),),

@@ -7,6 +7,7 @@ programs over `terms`, and importing their modules enters them in the tables of 
 from framefuse.tracer.dialects.numpy import (  # noqa: F401
     attributes,
     creation,
+    einsum,
     indexing,
     neighbours,
     operators,
@@ -19,6 +20,7 @@ from framefuse.tracer.dialects.numpy import (  # noqa: F401
     shapes,
     small_systems,
     statistics,
+    ufunc_methods,
     views,
 )
 from framefuse.tracer.dialects.numpy.dispatch import NumpyDialect

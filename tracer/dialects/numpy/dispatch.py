@@ -27,7 +27,7 @@ _HOST_ONLY = frozenset("array asarray asanyarray ascontiguousarray asfortranarra
 _QUIET = frozenset(
     """
     negative positive fabs conjugate copysign floor ceil trunc rint minimum maximum fmin fmax
-    where clip real imag make_complex
+    where clip real imag make_complex mantissa exponent
     """.split()
 )
 # On complex numbers these signal at a NaN.
@@ -164,6 +164,7 @@ def _expand(
     result = builder.call(target, args, kwargs, expand)
     call = builder.nodes[-1].call if len(builder.nodes) > before else None
     if call is not None and call.expansion is not None:
+        call.silent = xp.silent
         raises = builder.float_errors_raise and library == "numpy"
         if not xp.lowered or (raises and any(map(_may_signal, call.expansion))):
             call.expansion, call.can_fail = None, True

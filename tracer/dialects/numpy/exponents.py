@@ -1,15 +1,16 @@
 """The ufuncs that work on a float's exponent.
 
-`ldexp` multiplies by exact powers of two, in doubles. `frexp` by the same means is slower than
-NumPy's, so it is left to the library.
+`ldexp` multiplies by exact powers of two, in doubles.
 """
 
 from __future__ import annotations
 
 import math
 
-from framefuse.graph.builder import NoRule
-from framefuse.tracer.dialects.numpy.broadcasting import choose
+import numpy as np
+
+from framefuse.graph import ops
+from framefuse.tracer.dialects.numpy.broadcasting import choose, elementwise
 from framefuse.tracer.dialects.numpy.terms import FLOAT16, FLOAT64, INT64, Namespace, Term
 
 _BITS = [1 << k for k in reversed(range(10))]  # of an exponent's magnitude
@@ -34,8 +35,13 @@ def ldexp(xp: Namespace, x: Term, exponent: Term) -> Term:
     return (value * _power_of_two(xp, xp.clip(rest, _LOWEST, _HIGHEST))).to(x.dtype)
 
 
+def frexp(xp: Namespace, x: Term) -> tuple[Term, Term]:
+    return elementwise(ops.MANTISSA, x.dtype, x), elementwise(ops.EXPONENT, np.dtype(np.intc), x)
+
+
 def spacing(xp: Namespace, x: Term) -> Term:
-    if x.dtype == FLOAT16:
-        raise NoRule("NumPy has a rule of its own for these")
+    if x.dtype == FLOAT16:  # always upwards, and invalid for what is not finite
+        x = choose(xp, xp.isfinite(x), x, math.inf)
+        return xp.nextafter(x, math.inf) - x
     x = choose(xp, xp.isinf(x), math.nan, x)
     return xp.nextafter(x, choose(xp, x < 0, x.dtype.type(-math.inf), math.inf)) - x

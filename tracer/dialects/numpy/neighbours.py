@@ -76,6 +76,7 @@ def _slide(xp: Namespace, a: Any, v: Any, mode: Any, *, flipped: bool) -> Term:
     xp.assume(sizes.at_most(count, signal.size))
     if dtype.kind == "f" and mode != "valid":
         xp.assume(xp.isfinite(taps))  # or a padded zero would spoil the ends
+    xp.silent = True
     padded = xp.pad(signal.to(dtype), margins[mode])
     weights = taps.to(dtype)[:: -1 if flipped else 1]
     length = padded.size - count + 1

@@ -1,9 +1,7 @@
-"""Matrix products and other contractions."""
+"""Matrix products and their kin."""
 
 from __future__ import annotations
 
-import collections
-import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,14 +9,11 @@ import numpy as np
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import NoRule, WouldRaise
-from framefuse.graph.sizes import AXES, Size
 from framefuse.tracer.dialects.numpy import layout, views
 from framefuse.tracer.dialects.numpy.broadcasting import broadcast_shapes, deliver, fit
 from framefuse.tracer.dialects.numpy.registry import expands
-from framefuse.tracer.dialects.numpy.terms import FLOAT16, DType, Namespace, Term
+from framefuse.tracer.dialects.numpy.terms import FLOAT16, Namespace, Term
 from framefuse.tracer.dialects.numpy.ufuncs import arranged
-
-Labels = Sequence[Any]
 
 
 def _product(a: Term, b: Term, *, keep_order: bool) -> Term:
@@ -68,7 +63,7 @@ def _summed_product(a: Term, b: Term, axis: Any) -> Term:
 
 @expands("vdot")
 def vdot(xp: Namespace, a: Any, b: Any, /) -> Term:
-    a, b = _conjugated(xp.strong(a)), xp.strong(b)
+    a, b, xp.silent = _conjugated(xp.strong(a)), xp.strong(b), True
     if a.ndim > 1 and a.shape == b.shape:
         return _summed_product(a, b, None)
     return views.flat(a) @ views.flat(b)
@@ -153,125 +148,14 @@ def tensordot(xp: Namespace, a: Any, b: Any, axes: Any = 2) -> Term:
         xp.match(a.shape[i], b.shape[j])
     rows = [k for k in range(a.ndim) if k not in left]
     columns = [k for k in range(b.ndim) if k not in right]
-    product = _grouped(a, rows, left) @ _grouped(b, right, columns)
+    product = grouped(a, rows, left) @ grouped(b, right, columns)
     return xp.reshape(product, [*(a.shape[k] for k in rows), *(b.shape[k] for k in columns)])
 
 
-def _grouped(x: Term, *groups: Sequence[int]) -> Term:
+def grouped(x: Term, *groups: Sequence[int]) -> Term:
     """With each group of axes merged into one."""
     shape = [sizes.product(x.shape[k] for k in group) for group in groups]
     return x.xp.reshape(x.permute([k for group in groups for k in group]), shape)
-
-
-def _parse_subscripts(subscripts: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
-    """The labels of each operand and of the result. Those under `...` are negative numbers."""
-    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-
-    def labels(text: str, rank: int) -> Labels:
-        before, dots, after = text.partition("...")
-        hidden = rank - len(before + after)
-        if (
-            not set(before + after) <= set(string.ascii_letters)
-            or hidden < 0
-            or (hidden and not dots)
-        ):
-            raise NoRule("unusual subscripts")
-        return [*before, *range(-hidden, 0), *after]
-
-    if inputs.count(",") + 1 != len(ranks):
-        raise NoRule("unusual subscripts")
-    operands = [labels(text, rank) for text, rank in zip(inputs.split(","), ranks, strict=True)]
-    counts = collections.Counter(label for each in operands for label in each)
-    if not arrow:
-        once = (label for label, n in counts.items() if n == 1 and isinstance(label, str))
-        output = "..." + "".join(sorted(once))
-    hidden = sum(isinstance(label, int) for label in counts)
-    result = labels(output, hidden + len(output.replace("...", "")))
-    if len(set(result)) < len(result) or not set(result) <= set(counts):
-        raise NoRule("unusual subscripts")
-    return operands, result
-
-
-def _labelled(x: Term, labels: Labels, wanted: Labels, *, writeable: bool = True) -> Term:
-    """A view with one axis per wanted label: a diagonal for a repeated one, length 1 if absent."""
-    lengths: dict[Any, Size] = {}
-    for label, length in zip(labels, x.shape, strict=True):
-        lengths[label] = x.xp.match(lengths.get(label, length), length)
-    shape = [lengths.get(label, 1) for label in wanted]
-    return x.view(shape, [AXES[wanted.index(label)] for label in labels], writeable=writeable)
-
-
-def _contract(a: Term, left: Labels, b: Term, right: Labels, kept: set[Any]) -> tuple[Term, Labels]:
-    """The product of two operands, summed over the labels that are not kept."""
-    xp, everything = a.xp, list(dict.fromkeys([*left, *right]))
-    a, b = _labelled(a, left, everything), _labelled(b, right, everything)
-    groups: dict[tuple[bool, bool, bool], list[int]] = collections.defaultdict(list)
-    for axis, label in enumerate(everything):
-        groups[a.shape[axis] != 1, b.shape[axis] != 1, label in kept].append(axis)
-    batch, summed = groups[True, True, True], groups[True, True, False]
-    rows, columns = groups[True, False, True], groups[False, True, True]
-    if rows and columns and summed and len(batch + summed + rows + columns) == len(everything):
-        shape = [a.shape[k] for k in batch + rows] + [b.shape[k] for k in columns]
-        product = _grouped(a, batch, rows + columns, summed) @ _grouped(
-            b, batch, summed + rows, columns
-        )
-        return xp.reshape(product, shape), [everything[k] for k in batch + rows + columns]
-    return _sum_out(a * b, everything, kept)
-
-
-def _sum_out(x: Term, labels: Labels, kept: set[Any]) -> tuple[Term, Labels]:
-    axes = tuple(axis for axis, label in enumerate(labels) if label not in kept)
-    return x.xp.sum(x, axes, x.dtype) if axes else x, [label for label in labels if label in kept]
-
-
-def _spelt_out(arguments: Sequence[Any]) -> Sequence[Any]:
-    """The arguments of `einsum`, with one string in place of lists of numbered labels."""
-    if not arguments or isinstance(arguments[0], str):
-        return arguments
-    letters: dict[Any, str] = dict(enumerate(string.ascii_uppercase + string.ascii_lowercase))
-    letters[...] = "..."
-
-    def spelt(labels: Any) -> str:
-        if type(labels) not in (list, tuple) or not all(
-            (type(label) is int or label is ...) and label in letters for label in labels
-        ):
-            raise NoRule("unusual subscripts")
-        return "".join(letters[label] for label in labels)
-
-    output = f"->{spelt(arguments[-1])}" if len(arguments) % 2 else ""
-    return [",".join(map(spelt, arguments[1::2])) + output, *arguments[:-1:2]]
-
-
-@expands("einsum")
-def einsum(xp: Namespace, *arguments: Any, out: Any = None, optimize: Any = False) -> Term:
-    if len(arguments) < 2:
-        raise NoRule("no operands")
-    subscripts, *arrays = _spelt_out(arguments)
-    if out is not None:
-        return deliver(einsum(xp, subscripts, *arrays, optimize=optimize), out)
-    operands = [xp.asarray(x) for x in arrays]
-    inputs, output = _parse_subscripts(subscripts, [x.ndim for x in operands])
-    dtype: DType = xp.common_dtype(*operands)
-    if optimize or dtype == FLOAT16:
-        raise NoRule("NumPy picks the order of the contractions")
-    if len(operands) == 1 and output and set(inputs[0]) == set(output):
-        return _labelled(operands[0], inputs[0], output)
-
-    everything = [*output, *sorted({k for each in inputs for k in each} - set(output), key=str)]
-    spread = [_labelled(x, each, everything) for x, each in zip(operands, inputs, strict=True)]
-    broadcast_shapes(xp, *(x.shape for x in spread))
-    order = layout.iteration_order(spread, len(everything))
-    order = layout.without_axes(order, range(len(output), len(everything)))
-
-    result, labels = operands[0].to(dtype), inputs[0]
-    if len(operands) == 1:
-        result, labels = _sum_out(spread[0], everything, set(output))
-    for k in range(1, len(operands)):
-        kept = set(output).union(*inputs[k + 1 :])
-        result, labels = _contract(result, labels, operands[k].to(dtype), inputs[k], kept)
-    if not output:
-        return result.element()
-    return arranged(result if labels == output else _labelled(result, labels, output), order)
 
 
 @expands("polyval")

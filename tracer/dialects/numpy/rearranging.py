@@ -196,10 +196,35 @@ def tile(xp: Namespace, A: Any, reps: Any) -> Term:
     return gather(x, [m * n for m, n in zip(counts, lengths, strict=True)], index)
 
 
+def _sources_of_repeats(xp: Namespace, repeats: Any, length: Size) -> Term:
+    """Which element each place of the result has: the number of runs that end at or before it."""
+    counts = _positions(xp, repeats).to(INT64)
+    if counts.ndim != 1 or xp.library != "numpy":
+        raise NoRule("not a vector of counts on the host")
+    xp.assume(sizes.equal(counts.size, length))
+    xp.assume(sizes.less(0, length))
+    xp.assume(sizes.less(length, 2**31))
+    xp.assume((counts >= 0) & (counts < 2**31))
+    if type(repeats) in (list, tuple) and all(type(count) is int for count in repeats):
+        total: Size = max(sum(repeats), 0)
+    else:
+        total = xp.python(xp.sum(counts), int).operand.size
+        total.lower = 0  # type: ignore[union-attr]
+    ends = xp.zeros(total + 1, np.int32)
+    where_runs_end = indexing.Selection(counts.shape, [xp.cumsum(counts)])
+    indexing.scatter(ends, where_runs_end, xp.term(np.int32(1)), ops.OPS["add"])
+    return xp.cumsum(ends.view([total], [AXES[0]]), dtype=np.int32)
+
+
 @expands("repeat", "ndarray.repeat")
 def repeat(xp: Namespace, a: Any, repeats: Any, axis: Any = None) -> Term:
-    x, count = xp.strong(a), xp.integer(repeats)
+    x = xp.strong(a)
     x, axis = (views.flat(x), 0) if axis is None else (x, xp.axis(axis, x.ndim))
+    if xp.ndim(repeats):
+        sources = _sources_of_repeats(xp, repeats, x.shape[axis])
+        selection = indexing.subscript(xp, x, (*[slice(None)] * axis, sources))
+        return gather(x, selection.shape, selection.index)
+    count = xp.integer(repeats)
     xp.assume(sizes.less(0, count))
     shape = [n * count if k == axis else n for k, n in enumerate(x.shape)]
     return gather(x, shape, [AXES[k] // count if k == axis else AXES[k] for k in range(x.ndim)])

@@ -1,9 +1,9 @@
-"""Reductions and scans, and the methods of ufuncs."""
+"""Reductions and scans."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,7 @@ import numpy as np
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import NoRule, WouldRaise
 from framefuse.graph.ops import Op
-from framefuse.graph.sizes import AXES
-from framefuse.tracer.dialects.numpy import indexing, layout, ufuncs, views
+from framefuse.tracer.dialects.numpy import layout, ufuncs, views
 from framefuse.tracer.dialects.numpy.broadcasting import (
     as_element,
     choose,
@@ -21,7 +20,7 @@ from framefuse.tracer.dialects.numpy.broadcasting import (
     fit,
     writable,
 )
-from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, expands
+from framefuse.tracer.dialects.numpy.registry import expands
 from framefuse.tracer.dialects.numpy.terms import (
     BOOL,
     FLOAT16,
@@ -35,15 +34,13 @@ from framefuse.tracer.dialects.numpy.terms import (
 
 ABSENT: Any = np._NoValue  # type: ignore[attr-defined]
 
-_COMMUTATIVE = (
+COMMUTATIVE = (
     *(np.add, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin),
     *(np.logical_and, np.logical_or, np.logical_xor),
     *(np.bitwise_and, np.bitwise_or, np.bitwise_xor),
 )
 # As commutative, but the identity changes a lone element, as `hypot(0, -1)` does.
-_NORMALISING = (np.hypot, np.gcd, np.logaddexp, np.logaddexp2)
-# On integers, narrowing their operands first gives the same as narrowing their result.
-_MODULAR = (np.add, np.subtract, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+NORMALISING = (np.hypot, np.gcd, np.logaddexp, np.logaddexp2)
 _ON_BOOLEANS: dict[np.ufunc, np.ufunc] = {
     np.add: np.logical_or,
     np.maximum: np.logical_or,
@@ -64,13 +61,15 @@ def reduction_axes(xp: Namespace, axis: Any, ndim: int) -> tuple[int, ...]:
     return tuple(sorted(xp.axes(axis, ndim)))
 
 
-def _combiner(ufunc: np.ufunc, dtype: DType) -> Op:
-    if ufunc.__name__ not in ops.OPS:
+def combiner(ufunc: np.ufunc, dtype: DType) -> Op:
+    name = (_ON_BOOLEANS.get(ufunc, ufunc) if dtype == BOOL else ufunc).__name__
+    op = ufuncs.primitive(name)
+    if op is None or (op.name == "power" and dtype.kind == "i"):  # whose exponents need a check
         raise NoRule("not one primitive")
-    return ops.OPS[(_ON_BOOLEANS.get(ufunc, ufunc) if dtype == BOOL else ufunc).__name__]
+    return op
 
 
-def _accumulator(xp: Namespace, ufunc: np.ufunc, x: Term, dtype: Any, out: Any) -> DType:
+def accumulator(xp: Namespace, ufunc: np.ufunc, x: Term, dtype: Any, out: Any) -> DType:
     if dtype is None and out is not None and writable(out).dtype != x.dtype:
         dtype = out.dtype if np.can_cast(x.dtype, out.dtype) else None
     signature = (None if dtype is None else xp.dtype(dtype), None, None)
@@ -80,6 +79,8 @@ def _accumulator(xp: Namespace, ufunc: np.ufunc, x: Term, dtype: Any, out: Any) 
         )
     except TypeError as error:
         raise NoRule(str(error)) from None
+    if len(set(loop)) > 1:
+        raise NoRule("operands of two dtypes")
     return xp.dtype(loop[0])
 
 
@@ -96,9 +97,9 @@ def reduce(
 ) -> Term:
     x = xp.strong(array)
     axes = reduction_axes(xp, axis, x.ndim)
-    dtype = _accumulator(xp, ufunc, x, dtype, out)
-    combine = _combiner(ufunc, dtype)
-    if ufunc in _NORMALISING and (not axes or dtype == FLOAT16):
+    dtype = accumulator(xp, ufunc, x, dtype, out)
+    combine = combiner(ufunc, dtype)
+    if ufunc in NORMALISING and (not axes or dtype == FLOAT16):
         raise NoRule("nothing to combine, or rounding that depends on the order")
     shape = reduced_shape(x.shape, axes, keepdims)
     order = layout.iteration_order([x], x.ndim)
@@ -210,30 +211,15 @@ def accumulate(
 ) -> Term:
     x = xp.ndarray(array)
     axis = xp.axis(axis, x.ndim)
-    dtype = _accumulator(xp, ufunc, x, dtype, out)
+    dtype = accumulator(xp, ufunc, x, dtype, out)
     order = layout.iteration_order([x], x.ndim)
-    options = {"combine": _combiner(ufunc, dtype), "axis": axis}
+    options: dict[str, Any] = {"combine": combiner(ufunc, dtype), "axis": axis}
+    # A complex one times infinity has a NaN in it, so that is no identity.
+    if ufunc not in COMMUTATIVE or (ufunc is np.multiply and dtype.kind == "c"):
+        options["from_first"] = True
     return deliver(
         xp.new(ops.SCAN, x.to(dtype), dtype=dtype, shape=x.shape, order=order, **options), out
     )
-
-
-@expands("subtract.accumulate")
-def running_difference(xp: Namespace, array: Any, axis: Any = 0) -> Term:
-    x = xp.ndarray(array)
-    if x.dtype.char not in "lLfd":
-        raise NoRule("an unusual dtype")
-    is_first = xp.equal(xp.iota(x.shape, AXES[xp.axis(axis, x.ndim)]), 0)
-    signed = ufuncs.arranged(choose(xp, is_first, x, -x), layout.iteration_order([x], x.ndim))
-    return accumulate(np.add, xp, signed, axis)
-
-
-@expands("subtract.reduce")
-def difference(xp: Namespace, array: Any, axis: Any = 0) -> Term:
-    if xp.axis(axis, xp.ndim(array)) != xp.ndim(array) - 1:
-        raise NoRule("NumPy's loop is faster than storing every partial result")
-    last = running_difference(xp, array, axis).along(xp.ndim(array) - 1, -1)
-    return last.copy(layout.order_like(last)) if last.is_array else last
 
 
 def _cumulative(
@@ -259,46 +245,3 @@ def _cumulative_standard(
 
 expands("cumulative_sum")(functools.partial(_cumulative_standard, np.add))
 expands("cumulative_prod")(functools.partial(_cumulative_standard, np.multiply))
-
-
-def outer(ufunc: np.ufunc, xp: Namespace, a: Any, b: Any, /, **options: Any) -> Any:
-    a, b = xp.strong(a), xp.strong(b)
-    left = a.spread(range(a.ndim), a.ndim + b.ndim) if a.ndim else a
-    return EXPANSIONS[ufunc.__name__](xp, left, b, **options)
-
-
-def at(ufunc: np.ufunc, xp: Namespace, a: Any, indices: Any, b: Any, /) -> None:
-    target, values = writable(a), xp.term(b)
-    # NumPy takes a Python number at full precision here, and rounds each result to the target's.
-    wraps = target.dtype.kind in "iu" and values.cls is int and ufunc in _MODULAR
-    small = values.is_constant and values.cls is int and 0 <= values.operand < 2**7
-    small = small and ufunc in (*_MODULAR, np.maximum, np.minimum)
-    loop = ufuncs.resolve(xp, ufunc, [target, xp.strong(values)])
-    if (wraps and loop[-1].kind == "i") or (small and target.dtype.kind in "if"):
-        loop = ufuncs.resolve(xp, ufunc, [target, target])
-    if set(loop) != {target.dtype}:
-        raise NoRule("the operation is done in another dtype")
-    selection = indexing.subscript(xp, target, indices)
-    if not selection.arrays:
-        raise NoRule("not a scatter")
-    values = xp.strong(values).to(target.dtype)
-    if ufunc is np.subtract:  # a GPU has only atomic addition
-        ufunc, values = np.add, -values
-    combine = _combiner(ufunc, target.dtype)
-    indexing.scatter(target, selection, fit(values, selection.shape), combine)
-
-
-_BINARY = {
-    item
-    for item in vars(np).values()
-    if isinstance(item, np.ufunc) and item.nin == 2 and item.signature is None
-}
-_METHODS: dict[Callable[..., Any], Iterable[np.ufunc]] = {
-    reduce: (*_COMMUTATIVE, *_NORMALISING),
-    accumulate: _COMMUTATIVE,
-    outer: _BINARY,
-    at: _BINARY - {np.power, np.divmod},
-}
-for _method, _lowered in _METHODS.items():
-    for _ufunc in _lowered:
-        expands(f"{_ufunc.__name__}.{_method.__name__}")(functools.partial(_method, _ufunc))

@@ -148,6 +148,6 @@ def bincount(xp: Namespace, x: Any, /, weights: Any = None, minlength: Any = 0) 
     xp.assume((xp.min(slots) >= 0) & (last < 2**31))
     length = xp.python(xp.maximum(last + 1, least), int).operand.size
     length.lower = 1
-    totals = xp.zeros(length, amounts.dtype)
+    totals, xp.silent = xp.zeros(length, amounts.dtype), True
     scatter(totals, Selection(x.shape, [slots]), amounts, ops.OPS["add"])
     return totals

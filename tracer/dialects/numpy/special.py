@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import NoRule
@@ -61,6 +64,8 @@ def _ndtr(xp: Namespace, x: Term) -> Term:
 
 
 def _gammaln(xp: Namespace, x: Term) -> Term:
+    if xp.library == "numpy":  # near its zeros, SciPy's is thousands of ulp from C's
+        return elementwise(ops.borrow(sys.modules["scipy.special"].gammaln), x.dtype, x)
     pole = (x <= 0) & xp.equal(x, xp.floor(x))
     value = elementwise(ops.OPS["lgamma"], x.dtype, choose(xp, pole, 1, x))
     return choose(xp, xp.isinf(x), x, choose(xp, pole, math.inf, value))
@@ -83,6 +88,36 @@ UFUNCS: dict[str, Callable[..., Term]] = {
     "xlog1py": lambda xp, x, y: _times_logarithm(x, y, _quiet_log(xp.log1p, -1, y)),
     "xlogy": lambda xp, x, y: _times_logarithm(x, y, _quiet_log(xp.log, 0, y)),
 }
+
+
+# Kernels call SciPy's own loops for these, and for the complex numbers of those above. None of them
+# issues a Python warning, which another thread could not do.
+_BORROWED = """
+    gamma rgamma loggamma gammasgn psi beta betaln binom poch gammainc gammaincc gammaincinv
+    gammainccinv betainc erf erfc erfcx erfi erfinv erfcinv dawsn wofz voigt_profile ndtr ndtri
+    log_ndtr owens_t chdtr chdtrc i0 i1 i0e i1e j0 j1 y0 y1 k0 k1 k0e k1e jv yv iv kv ive kve exp1
+    expi exprel expm1 cosm1 exp2 exp10 log1p xlogy xlog1py rel_entr kl_div huber pseudo_huber boxcox
+    boxcox1p inv_boxcox inv_boxcox1p ellipk ellipe ellipkinc ellipeinc spence sindg cosdg tandg
+"""
+BORROWED = frozenset(f"special.{name}" for name in _BORROWED.split())
+
+
+def is_lowered_ufunc(target: Any) -> bool:
+    module = sys.modules.get("scipy.special")
+    if type(target) is not np.ufunc or getattr(module, target.__name__, None) is not target:
+        return False
+    return target.__name__ in UFUNCS or f"special.{target.__name__}" in BORROWED
+
+
+def is_quiet() -> bool:
+    """Whether `scipy.special.errstate` asks for no warning or exception. Kernels give neither."""
+    actions = sys.modules["scipy.special"].geterr()
+    actions.pop("memory", None)
+    return set(actions.values()) == {"ignore"}
+
+
+def reports_errors() -> bool:
+    return not is_quiet()
 
 
 def _scores(xp: Namespace, scores: Any) -> Term:

@@ -189,7 +189,7 @@ def histogram(
     slot = xp.minimum(((x - low) / (high - low) * count).to(INT64), count - 1)
     slot = slot - (x < gather(edges, x.shape, [slot]))
     slot = xp.minimum(slot + (x >= gather(edges, x.shape, [slot + 1])), count - 1)
-    totals = xp.zeros(count, amounts.dtype)
+    totals, xp.silent = xp.zeros(count, amounts.dtype), weights is not None
     scatter(totals, Selection(x.shape, [slot]), amounts, ops.OPS["add"])
     return totals, edges
 

@@ -217,12 +217,13 @@ class Namespace:
     """The state of one call's expansion. Its other attributes are the rules: `xp.sum(x, 0)`.
 
     lowered: false once a rule has used a stand-in; the call then keeps only its types.
+    silent: set by the rule of a function that reports no float errors.
     """
 
     def __init__(self, builder: Builder, library: str) -> None:
         self.builder, self.library = builder, library
         self.device = "cuda" if library == "cupy" else "cpu"
-        self.lowered = True
+        self.lowered, self.silent = True, False
         self._region = builder.nodes
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

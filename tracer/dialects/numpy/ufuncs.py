@@ -81,7 +81,7 @@ def call(
         if where is not True:
             harmless = 0 if name == "arctanh" else 1  # masked elements must not warn
             converted = [choose(xp, where, x, x.dtype.type(harmless)) for x in converted]
-        results = _compute(xp, name, converted, loop[ufunc.nin :])
+        results = _compute(xp, ufunc, name, converted, loop[ufunc.nin :])
         if not targets and len(shape) > 1:
             results = [arranged(result, wanted) for result in results]
     if order != "K":
@@ -141,9 +141,9 @@ def resolve(
 
 
 def _compute(
-    xp: Namespace, name: str, operands: Sequence[Term], dtypes: Sequence[DType]
+    xp: Namespace, ufunc: np.ufunc, name: str, operands: Sequence[Term], dtypes: Sequence[DType]
 ) -> Sequence[Term]:
-    kind = operands[0].dtype.kind
+    kind, can_borrow = operands[0].dtype.kind, name in special.BORROWED and xp.library == "numpy"
     name = _SYNONYMS.get(name, name) if kind != "c" or "." not in name else name
     composite = _COMPOSITES.get(name)
     if composite is not None and kind in composite[0]:
@@ -154,6 +154,8 @@ def _compute(
     op = ops.OPS.get(name)
     if op is not None and op.kind is ops.Kind.ELEMENTWISE:
         return [elementwise(op, dtypes[0], *operands)]
+    if can_borrow and {*dtypes, *(x.dtype for x in operands)} == {dtypes[0]}:
+        return [elementwise(ops.borrow(ufunc), dtypes[0], *operands)]
     shape, operands = align(operands)
     order = layout.iteration_order(operands, len(shape))
     return [xp.stand_in(dtype, shape, order) for dtype in dtypes]
@@ -222,14 +224,19 @@ _COMPOSITES: dict[str, tuple[str, Callable[..., Any]]] = {
     "power": ("iufc", _power),
     "divmod": ("iuf", lambda xp, a, b: (a // b, a % b)),
     "modf": ("f", _modf),
+    "frexp": ("f", exponents.frexp),
     "ldexp": ("f", exponents.ldexp),
     "spacing": ("f", exponents.spacing),
     **{f"special.{name}": ("f", program) for name, program in special.UFUNCS.items()},
 }
 
 
+def primitive(name: str) -> ops.Op | None:
+    return ops.OPS.get(_SYNONYMS.get(name, name))
+
+
 def is_lowered(name: str) -> bool:
-    return name in _COMPOSITES or _SYNONYMS.get(name, name) in ops.OPS
+    return name in _COMPOSITES or name in special.BORROWED or primitive(name) is not None
 
 
 def rule_for(ufunc: np.ufunc, name: str) -> Callable[..., Any]:

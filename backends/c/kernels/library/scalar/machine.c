@@ -27,6 +27,16 @@ FF_INLINE void ff_clear_float_errors(void) {
 #endif
 }
 
+FF_INLINE void ff_restore_float_errors(unsigned long earlier) {
+#if defined(__x86_64__)
+  unsigned state = earlier;
+  if (FF_RARELY((ff_float_state() ^ state) & 13))
+    __asm__ volatile("ldmxcsr %0" : : "m"(state) : "memory");
+#elif defined(__aarch64__)
+  __asm__ volatile("msr fpsr, %0" : : "r"(earlier) : "memory");
+#endif
+}
+
 /* The errors since the flags were last cleared, as bits of a status. It clears them again. */
 FF_INLINE int ff_take_float_errors(void) {
   unsigned long state = ff_float_state();

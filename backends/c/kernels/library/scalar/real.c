@@ -8,7 +8,8 @@ FF_INLINE T ff_from_bits_T(U bits) { return (union { U bits; T value; }){bits}.v
 
 FF_INLINE _Bool ff_isnan_T(T x) { return x != x; }
 
-FF_INLINE _Bool ff_isinf_T(T x) { return LIBM(fabs)(x) == LIBM(inf)(); }
+/* By its bits, since compilers turn a test for infinity into one that raises "invalid" for a NaN. */
+FF_INLINE _Bool ff_isinf_T(T x) { return ff_bits_T(LIBM(fabs)(x)) == ff_bits_T(LIBM(inf)()); }
 
 FF_INLINE _Bool ff_isfinite_T(T x) {
   return (S)ff_bits_T(LIBM(fabs)(x)) < (S)ff_bits_T(LIBM(inf)());
@@ -45,6 +46,14 @@ FF_INLINE T ff_sign_T(T x) {
 
 FF_INLINE T ff_heaviside_T(T x, T at_zero) {
   return ff_where_T(x != x, x, ff_where_T(x == 0, at_zero, ff_where_T(ff_signbit_T(x), 0, 1)));
+}
+
+FF_INLINE T ff_mantissa_T(T x) { return LIBM(frexp)(x, &(int){0}); }
+
+FF_INLINE int32_t ff_exponent_T(T x) {
+  int exponent = 0;
+  if (ff_isfinite_T(x)) LIBM(frexp)(x, &exponent);
+  return exponent;
 }
 
 FF_INLINE T ff_square_T(T x) { return x * x; }

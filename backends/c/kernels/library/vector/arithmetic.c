@@ -262,3 +262,26 @@ FF_INLINE ff_vector_f64 ff_vfrom_bfloat16_i64(ff_vector_i64 bits) {
   ff_vector_i32 even = ff_viota_i32() * 2 % (int)(sizeof bits / 4);
   return ff_vwiden_f64(ff_vfrom_bfloat16_i32(ff_vpermute_i32((ff_vector_i32)bits, even)));
 }
+
+// for f32 f64
+
+FF_INLINE VS ff_vexponent_field_T(V x) { return (VS)((VU)x << 1 >> (MANTISSA + 1)); }
+
+/* Subnormal numbers are scaled up by 2 ** 64. */
+FF_INLINE V ff_vnormalised_T(V x) {
+  return x * ff_vwhere_T(ff_vless_S(ff_vexponent_field_T(x), ff_vsplat_S(1)), ALL(0x1p64), ALL(1));
+}
+
+FF_INLINE M ff_vhas_exponent_T(V x) { return ff_visfinite_T(x) & ff_vnot_equal_T(x, ALL(0)); }
+
+FF_INLINE V ff_vmantissa_T(V x) {
+  VU bits = (VU)ff_vnormalised_T(x) & ~((U)(2 * BIAS + 1) << MANTISSA);
+  return ff_vwhere_T(ff_vhas_exponent_T(x), (V)(bits | (U)(BIAS - 1) << MANTISSA), x);
+}
+
+FF_INLINE VS ff_vexponent_T(V x) {
+  M is_subnormal = ff_vless_S(ff_vexponent_field_T(x), ff_vsplat_S(1));
+  VS bias = ff_vwhere_S(is_subnormal, ff_vsplat_S(BIAS + 63), ff_vsplat_S(BIAS - 1));
+  VS exponent = ff_vexponent_field_T(ff_vnormalised_T(x)) - bias;
+  return ff_vwhere_S(ff_vhas_exponent_T(x), exponent, ff_vsplat_S(0));
+}

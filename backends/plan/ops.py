@@ -24,6 +24,7 @@ import attrs
 from framefuse.graph import replay
 from framefuse.graph.ir import Graph, Node, Value
 from framefuse.graph.ops import Kind, define
+from framefuse.runtime import logs
 
 # kernel(*arrays, *scalars, kernel=) -> scalars: runs a `Kernel`, which lists what it reads and
 # writes. Earlier EMPTY nodes allocate its outputs. There is one result for each of the kernel's,
@@ -55,6 +56,8 @@ class Checkpoint:
     @functools.cached_property
     def resume(self) -> replay.Replay:
         """`resume(*values)`, when a primitive has failed."""
+        message = "%s: a check in compiled code failed, so the rest of this call runs op by op"
+        logs.log("fusion", message, self.node.location or self.graph.name)
         resume = replay.resume_function(self.graph, self.node, self.given)
 
         def refresh_and_resume(*values: Any) -> tuple[Any, ...]:

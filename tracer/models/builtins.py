@@ -11,7 +11,7 @@ import types
 import typing
 from typing import Any
 
-from framefuse.graph.types import INERT, STRING, ObjectType, ScalarType, scalar_type_of
+from framefuse.graph.types import INERT, STRING, ObjectType, ScalarType
 from framefuse.runtime import hook
 from framefuse.runtime.sources import Applied, Fixed, InstanceAttribute, Item
 from framefuse.tracer import constants
@@ -211,17 +211,11 @@ def _is_for_the_library(cx: Context, iterable: Variable) -> bool:
     return not iteration.can_iterate(cx, iterable)
 
 
-def _scalar_type(variable: Variable) -> ScalarType | None:
-    if isinstance(variable, Data) and isinstance(variable.value.type, ScalarType):
-        return variable.value.type
-    return scalar_type_of(variable.value) if isinstance(variable, Const) else None
-
-
 def _extreme_of_two(cx: Context, builtin: Any, a: Variable, b: Variable) -> Outcome:
     if cx.is_static(a) and cx.is_static(b):
         return cx.fold(builtin, a, b)
-    kind = _scalar_type(a)
-    if kind is None or kind != _scalar_type(b):
+    kind = numeric.scalar_type(a)
+    if kind is None or kind != numeric.scalar_type(b):
         return inline_ours(cx, polyfills.extreme_of_two, builtin, a, b)
     if kind.cls is int:
         return numeric.apply(cx, builtin, a, b)

@@ -21,6 +21,7 @@ from framefuse.tracer.variables import (
     TRUE,
     Address,
     Character,
+    Choice,
     Const,
     Data,
     Object,
@@ -215,6 +216,11 @@ def subscript(
         if texts.is_position(cx, key):
             return texts.item(cx, text, key)
     owner = cx.resolve(owner)
+    if numeric.is_array(owner) and function is not operator.contains:
+        parts = key.parts if isinstance(key, Tuple) and key.form is None else (key,)
+        for at in (at for at, part in enumerate(parts) if _is_int_of_some_class(part)):
+            around = Tuple(parts[:at]), parts[at], Tuple(parts[at + 1 :])
+            return inline_ours(cx, polyfills.by_plain_int, function, owner, *around, *value)
     is_indexed = numeric.is_array(owner) or _is_builtin_sequence(cx, owner)
     if is_indexed and function is not operator.contains and _has_index_method(cx, key):
         return inline_ours(cx, polyfills.by_index_method, function, owner, key, *value)
@@ -241,6 +247,13 @@ def subscript(
         if not isinstance(classes.special(cx, owner, "__contains__"), Const):
             return inline_ours(cx, polyfills.contains_by_method, owner, key)
     return _by_special_method(cx, _SUBSCRIPTS[function], owner, key, *value)
+
+
+def _is_int_of_some_class(part: Variable) -> bool:
+    """The paths for its classes can then meet before the subscript, rather than after it."""
+    members = part.members.values() if isinstance(part, Choice) else ()
+    kinds = [numeric.scalar_type(member) for member in members]
+    return bool(kinds) and all(kind is not None and kind.dtype.kind == "i" for kind in kinds)
 
 
 def _has_index_method(cx: Context, key: Variable) -> bool:

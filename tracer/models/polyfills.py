@@ -183,6 +183,13 @@ def by_index_method(function: Any, owner: Any, key: Any, *value: Any) -> Any:
     return function(owner, operator.index(key), *value)
 
 
+def by_plain_int(
+    function: Any, array: Any, before: Any, number: Any, after: Any, *value: Any
+) -> Any:
+    position = operator.index(number)
+    return function(array, (*before, position, *after), *value)
+
+
 # Containers
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from framefuse.graph.types import INT, ScalarType
 from framefuse.tracer.context import Context
+from framefuse.tracer.dialects.python.sorting import sorted_numbers
 from framefuse.tracer.models import items, iteration, numeric, open_lists
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, models, models_each
@@ -142,8 +143,8 @@ def _arranged(cx: Context, listed: Variable, keys: Variable, reverse: Variable) 
         return items.new_list(cx, picked(list(found), order))
     kind = open_lists.common_type(cx, [Tuple(found)])
     if cx.resolve(keys) is cx.resolve(listed) and isinstance(kind, ScalarType):
-        numbers, options = numeric.operand(cx, ranks), {"reverse": backwards}
-        return cx.wrap(cx.builder.library_call(sorted, [numbers], options, [kind] * len(found)))
+        numbers = numeric.operand(cx, ranks)
+        return cx.wrap(sorted_numbers(cx.builder, numbers, kind, backwards))
     if all(items.is_inert(cx.resolve(rank)) for rank in ranks.parts):
         returns = [INT] * len(found)
         positions = numeric.library_call(cx, order_of, [ranks, Const(backwards)], {}, returns)

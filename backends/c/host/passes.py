@@ -21,6 +21,7 @@ from framefuse.graph.sizes import Condition
 
 _MOST_UNPOLLED = 30  # operations for each element of an array
 _LONGEST_ARRAY = 2**40
+_TIGHTEST_ROLLED = 14  # operations in a pass
 _FEWEST_WATCHED = 100  # operations that pay for clearing and reading the flags
 
 
@@ -243,10 +244,20 @@ def _has_inner_loop(loop: Node) -> bool:
     return any(node.op is ops.LOOP for node in loop.region.walk())
 
 
+def _is_tight(loop: Node) -> bool:
+    """Whether it is long, and its jump back is a good part of a pass."""
+    count = costs.trips(loop)
+    if count is None or _has_inner_loop(loop) or _has_length_from_data(loop):
+        return False
+    return costs.pass_cost(loop.region) <= _TIGHTEST_ROLLED and sizes.estimate(count) >= 64
+
+
 def _write_loop(out: Writer, loop: Node, landing: Landing, end: str, cost: int = 0) -> None:
     position = out.name(ranges.counter(loop))
     if out.mode.in_vectors:
         out.line(f"#pragma GCC unroll {costs.trips(loop)}")
+    elif not cost and out.mode.assumed is not None and not out.mode.plain and _is_tight(loop):
+        out.line("#pragma GCC unroll 4")
     with out.block(f"for (; {end and f'{position} < {end}'}; {position}++)"):
         if cost:
             out.spend(str(cost))

@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -17,6 +18,7 @@ from framefuse.backends.c.host.lifetimes import Lifetimes
 from framefuse.backends.c.host.simplify import find_users
 from framefuse.backends.c.host.sites import Sites
 from framefuse.backends.c.host.stopwatch import Stopwatch
+from framefuse.backends.c.host.unions import is_copy
 from framefuse.backends.plan.kernel import Kernel
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import ops, sizes
@@ -61,6 +63,16 @@ class Program:
     @functools.cached_property
     def users(self) -> dict[Value, list[Node]]:
         return find_users(self.graph)
+
+    @functools.cached_property
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.graph.nodes for value in node.results}
+
+    def original(self, operand: Any) -> Any:
+        """What an operand is a copy of, in another class of number."""
+        while (node := self.producers.get(operand)) is not None and is_copy(node):
+            operand = node.args[0]
+        return operand
 
     @functools.cached_property
     def guarded_indices(self) -> dict[Node, Apply]:

@@ -21,7 +21,14 @@ from framefuse.graph.ops import Op
 from framefuse.graph.types import INT
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
-_COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
+# Each as "less" or "at most", and the direction in which it then takes its operands.
+_ORDERINGS = {
+    "less": ("less", 1),
+    "less_equal": ("at_most", 1),
+    "greater": ("less", -1),
+    "greater_equal": ("at_most", -1),
+}
+_COMPARISONS = frozenset([*_ORDERINGS, "equal", "not_equal"])
 
 # For each op that can fail, a function that stores the result and returns whether it failed.
 CHECKED: dict[Op, str] = {
@@ -67,7 +74,7 @@ def write_elementwise(out: Writer, node: Node) -> None:
         out.define(result, _divide(node, *operands))
         return
     if node.op is ops.WHERE and result.type.dtype.char in "fd":
-        out.define(result, "{} ? {} : {}".format(*operands))  # may become a minimum or a maximum
+        out.define(result, _blend(out, node) or "{} ? {} : {}".format(*operands))
         return
     dtypes, warns = list(map(dtype_of, node.args)), node.kwargs.get("warn_overflow", False)
     code = kernels.expression(node.op, operands, dtypes, result.type.dtype, warn_overflow=warns)
@@ -81,6 +88,25 @@ def write_elementwise(out: Writer, node: Node) -> None:
             _write_float_check(out, node, check)
         elif out.mode.float_errors is FloatErrors.SUSPECTED:
             _write_suspicion(out, node, check)
+
+
+def _blend(out: Writer, where: Node) -> str | None:
+    """A choice between floats by a comparison of floats, where the C compiler would branch.
+
+    It needs no help with vectors, nor with what it can make a minimum or a maximum.
+    """
+    condition, *arms = map(out.program.original, where.args)
+    test, dtype = out.program.producers.get(condition), where.result.type.dtype
+    if out.mode.in_vectors or test is None or test.op.name not in _ORDERINGS:
+        return None
+    compared = [*map(out.program.original, test.args)]
+    if any(dtype_of(side) != dtype for side in compared) or set(compared) == set(arms):
+        return None
+    if not all(map(out.knows, test.operands())):
+        return None
+    name, step = _ORDERINGS[test.op.name]
+    operands = (out.scalar(operand, dtype) for operand in (*test.args[::step], *where.args[1:]))
+    return f"ff_if_{name}_{suffix(dtype)}({', '.join(operands)})"
 
 
 def _cheap_power(base: str, exponent: Any) -> str | None:

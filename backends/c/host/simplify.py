@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from framefuse.backends.c.host import branches, counters, unions, wraparound
+from framefuse.backends.plan.rewriting import regions
 from framefuse.graph import ops
-from framefuse.graph.ir import Graph, Node, Value
+from framefuse.graph.ir import Graph, Node, Region, Value
 from framefuse.graph.types import ScalarType
 
 _SINGLE = ScalarType(np.float32)
@@ -22,6 +23,8 @@ def simplify(planned: Graph, traced: Graph) -> None:
         _drop_checks(wrapping)
     wraparound.fuse_modular_products(planned, traced, users)
     _narrow_roots(planned, users)
+    for region in regions(planned):
+        _forward_stores(region)
     if any(node.op is ops.IF for node in planned.body.walk()):
         unions.share_variables(planned)
         branches.straighten(planned)
@@ -30,6 +33,20 @@ def simplify(planned: Graph, traced: Graph) -> None:
 def _drop_checks(nodes: set[Node]) -> None:
     for node in nodes:
         node.op, node.on_error = wraparound.UNCHECKED[node.op], None
+
+
+def _forward_stores(region: Region) -> None:
+    """An element that has just been stored is not loaded, so one float check can serve both."""
+    last: Node | None = None
+    for node in region.nodes:
+        if node.op is ops.STORE:
+            last = node
+        elif node.op is ops.LOAD and last is not None and last.args[0] is node.args[0]:
+            stored, is_same = last.args[1], (*last.kwargs["index"],) == (*node.kwargs["index"],)
+            if is_same and isinstance(stored, Value) and stored.type == node.result.type:
+                node.op, node.args, node.kwargs = ops.CAST, (stored,), {}
+        elif node.op.kind not in (ops.Kind.ELEMENTWISE, ops.Kind.SCALAR, ops.Kind.VIEW):
+            last = None
 
 
 def _narrow_roots(graph: Graph, users: Mapping[Value, Sequence[Node]]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from framefuse.graph import ops, sizes
+from framefuse.graph import ops, python_ops, sizes
 from framefuse.graph.builder import NoRule, WouldRaise
-from framefuse.graph.types import COMPLEX, PYTHON_SCALARS
+from framefuse.graph.types import COMPLEX, INT, PYTHON_SCALARS
 from framefuse.tracer.dialects.numpy.broadcasting import as_element
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, expands
 from framefuse.tracer.dialects.numpy.terms import FLOAT64, INT64, Namespace, Term
@@ -119,6 +119,8 @@ def negation(xp: Namespace, x: Any) -> Term:
 @expands("operator.int")
 def to_int(xp: Namespace, x: Any) -> Term:
     x = _scalar(xp, x)
+    if x.dtype.kind == "f" and not x.is_constant:
+        return Term(xp, xp.emit(python_ops.FLOAT_TO_INT, to_float(xp, x), type=INT))
     number = xp.python(as_element(x, INT64), int)
     if x.dtype.kind in "bu":
         number.operand.size.lower = 0

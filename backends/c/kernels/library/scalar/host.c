@@ -114,8 +114,8 @@ FF_INLINE _Bool ff_python_bit_count(int64_t n, int64_t *result) {
 
 FF_INLINE _Bool ff_python_truncate(double x, int64_t *result) {
   _Bool fits = __builtin_isless(__builtin_fabs(x), 0x1p63);
-  *result = fits ? (int64_t)x : 0;
-  return !fits;
+  *result = FF_RARELY(!fits) ? 0 : (int64_t)x;
+  return FF_RARELY(!fits);
 }
 
 FF_INLINE _Bool ff_python_exact_float(int64_t n, double *result) {
@@ -174,6 +174,26 @@ FF_INLINE V ff_vplain_product_T(V a, V b) {
 }
 
 // for f32 f64
+
+FF_INLINE T ff_if_less_T(T x, T y, T then, T otherwise) {
+#ifdef __AVX__
+  __asm__("vcmplt_oq<scalar> %2, %1, %0" : "=x"(x) : "x"(x), "x"(y));
+  __asm__("vblendv<float> %1, %2, %3, %0" : "=x"(x) : "x"(x), "x"(then), "x"(otherwise));
+  return x;
+#else
+  return x < y ? then : otherwise;
+#endif
+}
+
+FF_INLINE T ff_if_at_most_T(T x, T y, T then, T otherwise) {
+#ifdef __AVX__
+  __asm__("vcmple_oq<scalar> %2, %1, %0" : "=x"(x) : "x"(x), "x"(y));
+  __asm__("vblendv<float> %1, %2, %3, %0" : "=x"(x) : "x"(x), "x"(then), "x"(otherwise));
+  return x;
+#else
+  return x <= y ? then : otherwise;
+#endif
+}
 
 /* On the bits, since arithmetic would raise a flag for a later kernel to find. */
 FF_INLINE _Bool ff_overflowed_T(T x) {

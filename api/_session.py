@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -131,11 +131,11 @@ class _Session:
             logs.log("graph_breaks", "%s", _messages.graph_break(way))
         if not self.settings.fullgraph and _worth.is_slower_compiled(trace.graph):
             logs.log("graph", "%s: left to the interpreter, which is faster at objects", self.place)
-            self.cache.add(Entry(trace.guards))
+            self.cache.add(Entry(trace.guards, idle=True))
             return
         work = _worth.elements(trace.graph)
         if not work and not breaks and not self.settings.fullgraph and self.function is not None:
-            self._leave_plain(trace.guards)
+            self._leave_plain(trace)
             return
         logs.log("graph", "%s", trace.graph)
         if logs.enabled("guards"):
@@ -146,7 +146,9 @@ class _Session:
             self.cache.add(Entry(trace.guards, trace.sources, trace.graph.replay, exits, idle=True))
             return
         examples = [source.fetch(self.function, self.args) for source in trace.sources]
-        is_idle = bool(breaks or self.function is None) and _worth.is_slight(trace.graph)
+        is_idle = not self.settings.fullgraph and _worth.is_slight(
+            trace.graph, has_breaks=bool(breaks) or self.function is None
+        )
         stats.bump("graphs")
 
         def build() -> Entry:
@@ -155,7 +157,7 @@ class _Session:
             return Entry(trace.guards, trace.sources, run, exits, idle=is_idle)
 
         if self.settings.in_background:
-            self.cache.add_later(trace.guards, lambda: self._build_or_warn(build))
+            self.cache.add_later(trace.guards, lambda: self._build_or_warn(build), idle=is_idle)
         else:
             self.cache.add(build())
 
@@ -170,15 +172,16 @@ class _Session:
         finally:
             stats.bump("compile_seconds", time.perf_counter() - started)
 
-    def _leave_plain(self, guards: Sequence[Guard]) -> None:
-        """There is nothing to compile. With no array in sight, no other number changes that."""
+    def _leave_plain(self, trace: Trace) -> None:
+        """There is nothing to compile. With no array or loop in sight, no number changes that."""
+        guards = trace.guards
         sees_arrays = any(isinstance(guard, IsArray) for guard in guards) or any(
             hasattr(type(argument), "__array_ufunc__") for argument in self.args
         )
-        if not sees_arrays:
+        if not sees_arrays and not trace.has_counted_loops:
             guards = [_of_class_only(guard) for guard in guards if not isinstance(guard, SizeHolds)]
         logs.log("graph", "%s: nothing to compile", self.place)
-        self.cache.add(Entry(guards))
+        self.cache.add(Entry(guards, idle=True))
         never_compiled = not any(entry.run for entry in self.cache.entries)
         if never_compiled and self.cache.added >= max(config.recompile_limit, 2):
             self.cache.entries.clear()

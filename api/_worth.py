@@ -37,11 +37,12 @@ def is_slower_compiled(graph: Graph) -> bool:
     return _saved(graph.body) < _NOTICEABLE_LOSS
 
 
-def is_slight(graph: Graph) -> bool:
-    """Whether it saves less on any call than a graph break costs."""
+def is_slight(graph: Graph, *, has_breaks: bool) -> bool:
+    """Whether it saves less on any call than it costs to break, or else to build its result."""
     values = [*graph.inputs, *(result for node in graph.body.walk() for result in node.results)]
     varies = any(isinstance(size, Expr) for value in values for size in _lengths(value))
-    return not varies and elements(graph) < math.inf and _saved(graph.body) < _BREAK
+    cost = _BREAK if has_breaks else _ARRAY
+    return not varies and elements(graph) < math.inf and _saved(graph.body) < cost
 
 
 def _lengths(value: Value) -> tuple[Size, ...]:

@@ -22,15 +22,13 @@ class Entry:
     program: Program
     run: Any
     exits: tuple[Any, ...]
-    watch: bool
-    def __init__(
-        self, program: Program, run: Any, exits: tuple[Any, ...], watch: bool, idle: bool
-    ) -> None: ...
+    def __init__(self, program: Program, run: Any, exits: tuple[Any, ...], idle: bool) -> None: ...
 
 class Cache:
     entries: list[Any]
     closed: bool
     settings: Any
+    def wake(self) -> None: ...
     def timings(self) -> tuple[tuple[int, float, float], tuple[int, float, float]]: ...
     def lookup(
         self, function: Any, args: tuple[Any, ...], /

@@ -32,9 +32,9 @@ class Entry(_dispatch.Entry):
     """Code that is right for the calls on which all the guards hold, checked in their order.
 
     On a hit ``run(*inputs)`` returns ``(exit_index, *values)`` and ``exits[exit_index]`` ends the
-    call; the hook is off for both. ``run=None`` means the plain function, with the hook watching
-    the frames beneath it if `watch`. An `idle` entry gains less than a break costs; while no other
-    kind follows from its exits, most of its calls go to the plain function.
+    call; the hook is off for both. ``run=None`` means the plain function. An `idle` entry gains
+    less than its exits cost; while no other kind follows from them, most of its calls go to the
+    plain function (see naps.c).
 
     The collector cannot see through a code object. So nothing here may hold the function's own
     code (keep ``code.replace()``), the function or its globals (ask for them as inputs).
@@ -47,7 +47,6 @@ class Entry(_dispatch.Entry):
         run: Callable[..., tuple[Any, ...]] | None = None,
         exits: Sequence[Exit] = (),
         *,
-        watch: bool = False,
         idle: bool = False,
     ) -> None:
         from framefuse.runtime.program import Assembler  # a cache that stays empty does without
@@ -56,7 +55,7 @@ class Entry(_dispatch.Entry):
         self.inputs = tuple(inputs)
         assembler = Assembler(self.guards, self.inputs)
         self._origins = assembler.origins
-        super().__init__(assembler.program(), run, tuple(exits), watch, idle or run is None)
+        super().__init__(assembler.program(), run, tuple(exits), idle)
 
     def explain_miss(self, function: Any, args: Sequence[Any]) -> str | None:
         """Why this entry does not fit the call, or None if it does."""
@@ -89,12 +88,14 @@ class Cache(_dispatch.Cache):
         self.entries.insert(0, entry)
         self.added += 1
 
-    def add_later(self, guards: Sequence[Guard], build: Callable[[], Entry | None]) -> None:
+    def add_later(
+        self, guards: Sequence[Guard], build: Callable[[], Entry | None], *, idle: bool
+    ) -> None:
         """Calls that fit `guards` run plain until `build`, in another thread, has made their entry.
 
         They go on doing so if it gives None.
         """
-        stand_in = Entry(guards)
+        stand_in = Entry(guards, idle=idle)
 
         def replace_with(*entries: Entry) -> None:
             if stand_in in self.entries:  # unless there has been a reset
@@ -114,6 +115,7 @@ class Cache(_dispatch.Cache):
 
     def clear(self) -> None:
         self.entries.clear()
+        self.wake()
         self.closed, self.state, self.added = False, None, 0
 
     def explain_miss(self, function: Any, args: Sequence[Any]) -> list[str]:

@@ -74,6 +74,7 @@ class Context:
         self.regions = Regions()
         self.tags: dict[Hashable, int] = {}  # for each kind of member of a Choice
         self.has_addresses = False  # whether `id` was called
+        self.has_counted_loops = False  # whether a loop's length may follow from a number
         self.shortcut: str | None = None
         self.iterators: dict[Object, list[Object]] = {}  # that rely on each container's size
         self.closing: dict[Object, None] = {}  # generators ever suspended under a handler

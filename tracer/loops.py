@@ -109,6 +109,7 @@ class Loops:
         is_counted = trips is not None
         if iterator is not None and iteration.is_over_objects(cx, iterator):
             return self._over_objects(path, loop, iterator)
+        cx.has_counted_loops = True
         known = trips.value if isinstance(trips, Const) else None
         mark, site = self._mark(path), _site(path)
         if not peeled and site not in self._too_big:

@@ -44,6 +44,7 @@ class Trace:
     sources: list[Source]
     exits: list[Exit]
     has_landings: bool = False
+    has_counted_loops: bool = False  # rolled or not
 
 
 def trace_call(
@@ -150,7 +151,7 @@ def _finish(name: str, cx: Context) -> Trace:
     _guard_overlap(graph, inputs)
     verify(graph)
     sources = [inputs.inputs[value] for value in graph.inputs]
-    return Trace(graph, inputs.guards(), sources, exits, lands)
+    return Trace(graph, inputs.guards(), sources, exits, lands, cx.has_counted_loops)
 
 
 def _guard_overlap(graph: Graph, inputs: Inputs) -> None:

@@ -22,6 +22,11 @@ static bool same_dtype(PyArray_Descr *a, PyArray_Descr *b)
     return equal > 0;
 }
 
+Py_ssize_t numpy_size(PyObject *value)
+{
+    return PyArray_CheckExact(value) ? PyArray_SIZE((PyArrayObject *)value) : -1;
+}
+
 bool is_numpy_value(PyObject *value)
 {
     return PyArray_DescrCheck(value) || PyArray_IsScalar(value, Generic);

@@ -12,9 +12,6 @@ enum { RETURN_VALUE, RETURN_TUPLE, RETURN_NONE };
 /* Frames of ours must not count against the user's recursion limit. */
 enum { FRAMES_OF_AN_EXIT = 6, FRAMES_OF_THE_COMPILER = 1000 };
 
-/* Stepping through graph breaks costs microseconds, and gains nothing if no array work follows.
- * After so many such calls in a row, an entry lets the plain function take the next so many. */
-enum { IDLE_CALLS = 32, RESTING_CALLS = 512 };
 /* A function that calls itself through a break this often is mostly on small parts of its input. */
 enum { MOST_RECURSIONS = 256 };
 static size_t working_hits;
@@ -40,16 +37,16 @@ typedef struct {
     PyObject_HEAD
     Program *program;
     PyObject *run, *exits;
-    char watch, idle;
-    int idle_calls, resting_calls;
+    char idle; /* it gains less than its exits cost, unless work follows from them */
+    Rest rest;
 } Entry;
 
 static int entry_init(Entry *self, PyObject *args, PyObject *keywords)
 {
     PyObject *program, *run, *exits;
-    int watch, idle;
-    if (!PyArg_ParseTuple(args, "O!OO!pp", &ProgramType, &program, &run, &PyTuple_Type, &exits,
-                          &watch, &idle))
+    int idle;
+    if (!PyArg_ParseTuple(args, "O!OO!p", &ProgramType, &program, &run, &PyTuple_Type, &exits,
+                          &idle))
         return -1;
     if (self->program) {
         PyErr_SetString(PyExc_TypeError, "an entry cannot be changed");
@@ -58,7 +55,6 @@ static int entry_init(Entry *self, PyObject *args, PyObject *keywords)
     self->program = (Program *)Py_NewRef(program);
     self->run = Py_NewRef(run);
     self->exits = Py_NewRef(exits);
-    self->watch = (char)watch;
     self->idle = (char)idle;
     return 0;
 }
@@ -101,7 +97,6 @@ static PyTypeObject EntryType = {
         {"program", T_OBJECT, offsetof(Entry, program), READONLY},
         {"run", T_OBJECT, offsetof(Entry, run), READONLY},
         {"exits", T_OBJECT, offsetof(Entry, exits), READONLY},
-        {"watch", T_BOOL, offsetof(Entry, watch), READONLY},
         {NULL},
     },
 };
@@ -181,8 +176,8 @@ static Py_NO_INLINE Entry *find_and_run(Cache *cache, const Call *call, PyObject
             !(entry = find(cache, call, &registers)))
             return NULL;
     }
-    if (unlikely(entry->resting_calls)) {
-        entry->resting_calls--;
+    if (unlikely(entry->rest.resting_calls)) {
+        entry->rest.resting_calls--;
         Py_CLEAR(entry);
     }
     else if (likely(entry->run != Py_None)) {
@@ -191,17 +186,6 @@ static Py_NO_INLINE Entry *find_and_run(Cache *cache, const Call *call, PyObject
     }
     registers_release(&registers);
     return entry;
-}
-
-/* One call that led to work is enough to keep the entry awake for good. */
-static void note_idleness(Entry *entry, bool was_idle)
-{
-    if (!was_idle)
-        entry->idle_calls = -1;
-    else if (entry->idle_calls == IDLE_CALLS)
-        entry->resting_calls = RESTING_CALLS;
-    else if (entry->idle_calls >= 0)
-        entry->idle_calls++;
 }
 
 static void hide_our_frames(void)
@@ -245,7 +229,7 @@ static PyObject *call_exit(Cache *cache, Entry *entry, PyObject *exit, PyObject 
     allow_python_frames(tstate, -allowance);
     Py_DECREF(values);
     if (entry->idle)
-        note_idleness(entry, hits == working_hits);
+        note_call(&entry->rest, hits == working_hits);
     if (result == NULL)
         hide_our_frames();
     return result;
@@ -283,24 +267,35 @@ static inline PyObject *finish(Cache *cache, Entry *entry, PyObject **owned)
                         Py_TYPE(returned)->tp_name);
 }
 
+/* The cache's nap takes their place. */
+static void end_rests(Cache *cache)
+{
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(cache->entries); i++)
+        if (is_entry(PyList_GET_ITEM(cache->entries, i)))
+            ((Entry *)PyList_GET_ITEM(cache->entries, i))->rest.resting_calls = 0;
+}
+
 Outcome dispatch(Cache *cache, const Call *call, PyObject **result)
 {
+    if (unlikely(cache->nap.rest.resting_calls) && sleeps_through(&cache->nap, call))
+        return RUN_PLAIN;
     if (unlikely(cache->exits_running) && this_thread.depth > 0 &&
         (this_thread.depth > DEEPEST_WATCHED || ++cache->calls_under_exits > MOST_RECURSIONS))
         return RUN_PLAIN;
     PyObject *returned = *result = NULL;
+    size_t hits = working_hits;
     Entry *entry = find_and_run(cache, call, &returned);
-    if (unlikely(entry == NULL))
-        return PyErr_Occurred() ? FINISHED : RUN_PLAIN;
-    Outcome outcome = FINISHED;
+    bool is_plain = entry ? entry->run == Py_None : !PyErr_Occurred();
     if (likely(returned != NULL)) {
         *result = finish(cache, entry, &returned);
         Py_XDECREF(returned);
     }
-    else if (entry->run == Py_None)
-        outcome = entry->watch ? RUN_PLAIN_WATCHED : RUN_PLAIN;
-    Py_DECREF(entry);
-    return outcome;
+    Py_XDECREF(entry);
+    if (likely(hits != working_hits))
+        note_call(&cache->nap.rest, false);
+    else if (is_plain && note_plain_call(&cache->nap, call))
+        end_rests(cache);
+    return is_plain ? RUN_PLAIN : FINISHED;
 }
 
 /* ---- Cache */
@@ -344,6 +339,12 @@ static PyObject *cache_lookup(Cache *self, PyObject *const *args, Py_ssize_t cou
     return found;
 }
 
+static PyObject *cache_wake(Cache *self, PyObject *unused)
+{
+    self->nap = (Nap){0};
+    Py_RETURN_NONE;
+}
+
 static PyObject *cache_timings(Cache *self, PyObject *unused)
 {
     Timing a = self->plain, b = self->compiled;
@@ -370,6 +371,7 @@ static PyTypeObject CacheType = {
     .tp_methods = (PyMethodDef[]){
         {"lookup", (PyCFunction)(void (*)(void))cache_lookup, METH_FASTCALL,
          "The entry that fits (function, args) and its inputs, or None."},
+        {"wake", (PyCFunction)cache_wake, METH_NOARGS, "Forget which calls have been idle."},
         {"timings", (PyCFunction)cache_timings, METH_NOARGS,
          "Of an adopted cache's plain calls, and of its compiled ones: see Timing."},
         {NULL},

@@ -149,15 +149,9 @@ static PyObject *compiled_call(PyObject *object, PyObject *const *args, size_t n
     Compiled *self = (Compiled *)object;
     PyObject *outer = unlikely(watching_threads) ? swap_watching(NULL) : NULL, *result = NULL;
     Outcome outcome = dispatch_call(self, args, PyVectorcall_NARGS(nargsf), names, &result);
-    if (unlikely(outcome != FINISHED)) {
-        if (outcome == RUN_PLAIN_WATCHED) {
-            restore_watching(Py_NewRef(self->settings));
-            this_thread.decided = (PyObject *)self->function;
-        }
+    if (unlikely(outcome != FINISHED))
         result = descend_call(self->target, args, nargsf, names);
-        this_thread.decided = NULL;
-    }
-    if (unlikely(outer || outcome == RUN_PLAIN_WATCHED))
+    if (unlikely(outer))
         restore_watching(outer);
     return result;
 }

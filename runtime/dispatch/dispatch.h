@@ -4,6 +4,7 @@
  *   cache.c      entries, caches and their dispatch    frames.c   what differs between CPythons
  *   program.c    the guard program                     stack.c    room for deep recursion
  *   values.c     reading and comparing objects         arrays.c   array layouts
+ *   naps.c       when to skip the guards
  *   float_errors.c   the state of np.errstate and the warning filters
  *
  * Everything here runs under the GIL.
@@ -52,6 +53,7 @@ bool has_layout(PyObject *array, const Layout *layout);
 bool array_dimension(PyObject *array, Py_ssize_t axis, int64_t *length);
 bool array_stride(PyObject *array, Py_ssize_t axis, int64_t *elements);
 bool arrays_disjoint(PyObject *const *arrays, Py_ssize_t count, Py_ssize_t written);
+Py_ssize_t numpy_size(PyObject *value); /* -1 for anything but an ndarray */
 bool is_numpy_value(PyObject *value); /* a dtype or a scalar */
 bool same_numpy_value(PyObject *a, PyObject *b);
 int init_arrays(PyObject *module);
@@ -103,6 +105,25 @@ static inline void registers_release(Registers *registers)
         PyMem_Free(registers->objects);
 }
 
+/* ---- naps.c */
+
+/* Counts the calls that gain nothing. After enough in a row, the next ones skip some of the work. */
+typedef struct {
+    int idle_calls, resting_calls;
+} Rest;
+
+enum { KINDS_OF_CALL = 8 };
+
+typedef struct {
+    Rest rest;
+    unsigned kinds_seen;
+    uint64_t kinds[KINDS_OF_CALL];
+} Nap;
+
+void note_call(Rest *rest, bool was_idle);
+bool note_plain_call(Nap *nap, const Call *call); /* true if a nap begins */
+bool sleeps_through(Nap *nap, const Call *call);
+
 /* ---- cache.c */
 
 enum { TIMED_CALLS = 1000 };
@@ -118,10 +139,11 @@ typedef struct {
     PyObject *settings;
     Py_ssize_t exits_running, calls_under_exits;
     char closed;
+    Nap nap;
     Timing plain, compiled; /* kept only while its code is adopted */
 } Cache;
 
-typedef enum { FINISHED, RUN_PLAIN, RUN_PLAIN_WATCHED } Outcome;
+typedef enum { FINISHED, RUN_PLAIN } Outcome;
 typedef enum { UNDECIDED, TRACE, LIBRARY, SKIP } Policy;
 
 /* Looks the call up, compiling on a miss, and runs what it finds. The hook must be off.
@@ -137,7 +159,6 @@ int init_cache(PyObject *module);
 
 typedef struct {
     PyObject *watching; /* owned: the settings for the frames that the hook sees; NULL when off */
-    PyObject *decided;  /* a function whose next frame has been looked up already */
     int depth;          /* calls through this module that are on the C stack */
     int unwatched;      /* calls of call_unwatched among its callers */
     char *stack_floor;  /* NULL until it is needed */

@@ -104,9 +104,7 @@ static PyObject *evaluate_watched(Evaluation *evaluation, PyObject *function)
     Py_INCREF(cache);
     Outcome outcome = dispatch_frame(cache, evaluation, function, &result);
     Py_DECREF(cache);
-    return outcome == FINISHED    ? result
-           : outcome == RUN_PLAIN ? evaluate_unwatched(evaluation)
-                                  : descend(evaluate_plain, evaluation);
+    return outcome == FINISHED ? result : evaluate_unwatched(evaluation);
 }
 
 /* The thread's own time, which leaves out its waits for the GIL while another thread compiles.
@@ -160,10 +158,7 @@ static PyObject *evaluate(PyThreadState *tstate, struct _PyInterpreterFrame *fra
         return evaluate_unwatched(&evaluation);
     if (adopted)
         return evaluate_adopted(&evaluation, function, adopted);
-    if (function && function != thread->decided)
-        return evaluate_watched(&evaluation, function);
-    thread->decided = NULL;
-    return descend(evaluate_plain, &evaluation);
+    return function ? evaluate_watched(&evaluation, function) : descend(evaluate_plain, &evaluation);
 }
 
 static void install(void)

@@ -75,6 +75,10 @@ static PyObject *read_instance_attribute(PyObject *owner, PyObject *name)
         return value;
     }
 #endif
+    /* Asking for an instance's dict may make one, which slows every later use of its attributes. */
+    if (PyType_HasFeature(Py_TYPE(owner), Py_TPFLAGS_MANAGED_DICT) &&
+        !_PyType_Lookup(Py_TYPE(owner), name))
+        return or_missing(_PyObject_GenericGetAttrWithDict(owner, name, NULL, 1));
     PyObject **dict = _PyObject_GetDictPtr(owner);
     return borrowed_or_missing(dict && *dict ? PyDict_GetItemWithError(*dict, name) : NULL);
 }

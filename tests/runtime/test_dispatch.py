@@ -54,8 +54,18 @@ def echoing(function, args, exit=RETURN_TUPLE):
     return Entry([], arguments(args), lambda *values: (0, *values), [exit])
 
 
-def watching(function, args):
-    return Entry([], watch=True)
+def watcher():
+    """A compiler that runs each function as it is, and is offered the frames beneath."""
+
+    def make(function, args):
+        skip_code(code := function.__code__.replace())
+        copy = type(function)(code, function.__globals__, closure=function.__closure__)
+        return Entry([], arguments(args), run=lambda *values: (0, *values), exits=[resume(copy)])
+
+    def resume(copy):
+        return lambda values: call_watched(compiler, copy, tuple(values))
+
+    return (compiler := Compiler(make))
 
 
 def through_an_exit(function, args):
@@ -165,20 +175,20 @@ def test_the_hook_sees_the_users_frames_and_only_those():
 
         return [value for value in generator()], call_unwatched(unseen)  # noqa: C416
 
-    compiler = Compiler(watching)
+    compiler = watcher()
     skip_code(skipped.__code__)
     assert compiler(outer)() == ([{}], False)
     assert compiler.seen == ["outer", "<lambda>", "callback"]
     trace_libraries(True)
     try:
-        compiler(outer)()
+        call_watched(refuser := Compiler(lambda *_: None), json.loads, ("{}",))
     finally:
         trace_libraries(False)
-    assert "loads" in compiler.seen
+    assert refuser.seen == ["loads"]
 
 
 def test_the_hook_is_lifted_under_a_frame_that_was_given_up():
-    assert call_watched(Compiler(watching), lambda: _dispatch.hook_is_installed())
+    assert call_watched(watcher(), lambda: _dispatch.hook_is_installed())
     assert not call_watched(Compiler(lambda *_: None), lambda: _dispatch.hook_is_installed())
 
 
@@ -191,7 +201,7 @@ def test_the_hook_acts_only_in_the_watching_thread():
         thread.start()
         thread.join()
 
-    compiler = Compiler(watching)
+    compiler = watcher()
     compiler(start)()
     assert compiler.seen == ["start"]
 
@@ -226,7 +236,7 @@ def deepest(function):
     return low
 
 
-@pytest.mark.parametrize("make", [lambda *_: None, watching, through_an_exit])
+@pytest.mark.parametrize("make", [lambda *_: None, through_an_exit])
 @pytest.mark.parametrize("limit", [1000, 40_000])
 def test_recursion_goes_as_deep_as_plain(make, limit):
     namespace = {}
@@ -327,10 +337,10 @@ def test_another_hook_keeps_working(arrives_while_ours_is_on):
         ctypes.PYFUNCTYPE(ctypes.c_int)(library.address(name))
         for name in ("install", "uninstall", "seen")
     )
-    call_watched(Compiler(watching), install) if arrives_while_ours_is_on else install()
+    call_watched(watcher(), install) if arrives_while_ours_is_on else install()
     try:
         assert call_watched(Compiler(echoing), lambda x: "plain", (1,)) == (1,)
-        compiler, plain = Compiler(watching), lambda: "plain"
+        compiler, plain = Compiler(lambda *_: Entry([])), lambda: "plain"
         for call in (plain, functools.partial(call_watched, compiler, plain)):
             call()
             seen()

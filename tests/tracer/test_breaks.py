@@ -314,3 +314,42 @@ def test_an_error_in_a_loop_closes_the_generator_that_drives_it():
         eager(f, fullgraph=True)(np.ones(3), np.int64(7), log)
     gc.collect()
     assert log == ["closed"]
+
+
+def test_a_function_that_keeps_running_plain_stops_checking_its_guards(monkeypatch):
+    checks = []
+
+    def is_enabled(logger, level):
+        return checks.append(level)
+
+    monkeypatch.setattr(logging.Logger, "isEnabledFor", is_enabled)
+    logger = logging.getLogger("quiet")
+    monkeypatch.setattr(logger, "level", 0)
+
+    @eager
+    def scale(x):
+        logger.debug("scaling")
+        return x * 2 + framefuse.is_compiling()
+
+    assert not any(scale(0.0) for _ in range(2000))
+    assert len(checks) < 2200  # the plain function makes one for each call
+    assert scale(np.zeros(3))[0]
+
+
+def test_a_first_call_with_a_short_loop_does_not_leave_long_ones_plain():
+    @eager
+    def triangle(n):
+        return sum(k for k in range(n)), framefuse.is_compiling()
+
+    assert [triangle(3), triangle(1000)] == [(3, False), (499500, True)]
+
+
+def test_work_that_is_long_past_does_not_keep_a_break_compiled():
+    large, compiled = [np.zeros(50_000)], eager(lambda x: x + 1)
+
+    @eager
+    def mostly_idle():
+        os.getpid()
+        return large and compiled(large.pop())[0], framefuse.is_compiling()
+
+    assert sum(mostly_idle()[1] for _ in range(3000)) < 1200

@@ -111,7 +111,8 @@ ARRAYS = _forms(
         {array}[{mask}]
         {array}[{fancy}]
         {array}[{fancy}]
-        np.take({array}, {positions}<|, axis=0|, axis=0, mode="wrap"|, mode="clip">)
+        np.take({array}, {positions}<|, axis=0|, mode="clip">)
+        np.take({array}, np.fmod({positions}, 99), axis=0, mode="wrap")
         np.take_along_axis({array}, {it}.argmax(axis=-1, keepdims=True), -1)
         np.<nonzero|where>({array})[<0|-1>]
         np.flatnonzero({array})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from framefuse.backends.torch import costs
+from framefuse.backends.torch import attention, costs
 from framefuse.backends.torch.groups import Group
 from framefuse.backends.torch.kernels import Computation, compile_kernel, with_rounding
 from framefuse.backends.torch.launch import launcher
@@ -29,7 +29,8 @@ class Fuser:
         return self._known[key]
 
     def made(self, function: object) -> bool:
-        return any(function is each for each in self._known.values())
+        is_attention = type(function).__module__.startswith(attention.__name__)
+        return is_attention or any(function is each for each in self._known.values())
 
     def _compile(self, group: Group, overlapping: frozenset[Value]) -> Callable[..., Any]:
         name = f"{_describe(group)} in {self._name}"

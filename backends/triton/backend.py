@@ -7,8 +7,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from framefuse.backends.plan.planner import plan
-from framefuse.backends.triton.attention.fusion import fuse_attention
+from framefuse.backends.triton.attention.planning import plan_with_attention
 from framefuse.backends.triton.autotune import Autotuner
 from framefuse.backends.triton.contest import wins_against_cupy
 from framefuse.backends.triton.devices import choose_device
@@ -17,7 +16,6 @@ from framefuse.backends.triton.indices import view_offset
 from framefuse.backends.triton.lanes.loops import run_loops_in_lanes
 from framefuse.backends.triton.products import beats_library
 from framefuse.backends.triton.programs import Builder
-from framefuse.backends.triton.support import target
 from framefuse.backends.triton.terms import Parameter
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Node
@@ -43,22 +41,34 @@ def compile_graph(
         return torch.compile_graph(graph, mode=mode, options=options)
     library = _library(graph)
     device = choose_device(library)
-    is_thorough = mode == "max-autotune"
     inlines_matmul: Callable[[Node], bool] = beats_library
-    if is_thorough and library == "cupy":
+    if mode == "max-autotune" and library == "cupy":
         aligned = Builder(device, library, lambda parameter: True)
         inlines_matmul = functools.partial(wins_against_cupy, Autotuner(aligned, device, True))
-    planned = plan(graph, target(library, inlines_matmul))
-    fuse_attention(planned)
+    planned = plan_with_attention(graph, library, inlines_matmul)
     run_loops_in_lanes(planned, library)
+    return compile_plan(graph, planned, library, example_inputs, mode=mode, options=options)
+
+
+def compile_plan(
+    original: Any,
+    planned: Graph,
+    library: str,
+    example_inputs: Sequence[Any] = (),
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., tuple[Any, ...]]:
+    """`original` is called instead where the current device is another."""
+    device = choose_device(library)
     builder = Builder(device, library, _alignment(planned, example_inputs))
-    tuner = Autotuner(builder, device, is_thorough)
+    tuner = Autotuner(builder, device, mode == "max-autotune")
     kernels = {node: kernel for node in planned.nodes if (kernel := kernel_of(node)) is not None}
     programs = dict(zip(kernels, builder.load(tuner.choose(list(kernels.values())))))
     launches = sum(len(program.launches) for program in programs.values())
     batched = launches >= _FEWEST_BATCHED or any(node.op is ops.LOOP for node in planned.nodes)
     runner = device.runner(bool((options or {}).get("cuda_graphs", batched)))
-    host = HostWriter(graph, planned, runner, programs)
+    host = HostWriter(original, planned, runner, programs)
     log("output_code", "%s", host.source)
     return host.function()
 

@@ -75,7 +75,8 @@ class Gpu:
         else:
             self._arrays = importlib.import_module(f"framefuse.runtime.cuda.{library}_arrays")
             self.gpu = driver.device(self._arrays.current_device_index())
-        self.name, self.tuning = self.gpu.name, Tuning(self.gpu.multiprocessors)
+        self.name = self.gpu.name
+        self.tuning = Tuning(self.gpu.multiprocessors, self.gpu.shared_bytes)
 
     def load(self, sources: Sequence[KernelSource]) -> list[Any]:
         images = compile_sources(sources, self.gpu.capability)

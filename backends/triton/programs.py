@@ -9,7 +9,7 @@ import attrs
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton.attention.pattern import Attention
-from framefuse.backends.triton.attention.render import AttentionWriter, attention_stage
+from framefuse.backends.triton.attention.writers import WRITERS
 from framefuse.backends.triton.devices import Device
 from framefuse.backends.triton.lanes.loops import Lanes
 from framefuse.backends.triton.render import StageWriter
@@ -44,9 +44,8 @@ class Builder:
         if isinstance(kernel, Lanes):
             return Program(Schedule((), (), (), kernel.origins), (kernel.launch,))
         if isinstance(kernel, Attention):
-            stage = attention_stage(kernel, tuning)
-            launch = AttentionWriter(stage, self.library).launch(self.is_aligned)
-            return Program(Schedule((stage,), (), ()), (launch,))
+            writer = WRITERS[type(kernel)](kernel, tuning, self.library)
+            return Program(Schedule((writer.stage,), (), ()), (writer.launch(self.is_aligned),))
         scheduled = schedule(kernel, tuning)
         writers = (StageWriter(stage, self.library) for stage in scheduled.stages)
         return Program(scheduled, tuple(writer.launch(self.is_aligned) for writer in writers))

@@ -97,6 +97,7 @@ class Tuning:
     """
 
     multiprocessors: int = 132
+    shared_bytes: int = 227 << 10
     tile: float = 1
     warps: float = 1
     parts: float = 1

@@ -7,7 +7,8 @@ import pytest
 from gpu_machines import WITH_GPU, machine_named, machines
 
 import framefuse
-from framefuse.backends.triton.attention import masking
+from framefuse.backends.triton import backend
+from framefuse.backends.triton.attention import masking, planning
 
 machine = machines("interpreter", *WITH_GPU)
 
@@ -18,9 +19,9 @@ def skipping_in_short_rows():
         yield
 
 
-def operands(dtype, length=150):
-    q, k, v = np.random.default_rng(0).standard_normal((3, 2, length, 12)).astype(dtype)
-    return q, k, v[..., :10].copy(), np.arange(length)
+def operands(dtype, length=150, width=12):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, length, width)).astype(dtype)
+    return q, k, v[..., :-2].copy(), np.arange(length)
 
 
 def softmax(x):
@@ -68,7 +69,7 @@ def fused(machine):
 def test_spellings(machine, fn, dtype, skips):
     machine.check(fn, *operands(dtype), rtol=4e-3 if dtype == np.float16 else 2e-5)
     (source,) = fused(machine)
-    assert ("clean" in source.text) == skips
+    assert ("stop" in source.text) == skips
 
 
 def test_a_window_within_captured_documents_of_any_length(machine):
@@ -83,6 +84,21 @@ def test_a_window_within_captured_documents_of_any_length(machine):
         captured["ids"] = machine.place(np.arange(length) // 50)
         machine.check(f, *operands(np.float16, length), rtol=4e-3)
     assert framefuse.stats().graphs == len(fused(machine)) == 2
+
+
+def test_heads_of_any_width(machine):
+    """The second is wider than the block that was chosen for the first."""
+    for width in (12, 40):
+        machine.check(causal, *operands(np.float16, 110, width), rtol=4e-3, dynamic=True)
+    assert framefuse.stats().graphs == len(fused(machine)) == 1
+
+
+@pytest.mark.parametrize("width, huge", [(60, 2**30), (70, 0)])
+def test_heads_whose_products_the_library_would_win(machine, monkeypatch, width, huge):
+    monkeypatch.setattr(backend, "beats_library", lambda node: False)
+    monkeypatch.setattr(planning, "_HUGE_BYTES", huge)
+    machine.check(causal, *operands(np.float64, 80, width), rtol=1e-11, kernels=1)
+    assert fused(machine)
 
 
 def test_memory_is_linear_in_the_length():
@@ -107,13 +123,15 @@ def test_a_row_with_every_key_masked_by_a_finite_number_takes_them_all(machine):
         return softmax(np.where(at[:, None] > at + 70, q @ k.swapaxes(1, 2), -1e9)) @ v
 
     machine.check(f, *operands(np.float32))
-    assert "clean" in fused(machine)[0].text
+    assert "stop" in fused(machine)[0].text
 
 
-def test_weights_that_are_returned_are_not_fused_away(machine):
+def test_weights_that_are_returned_are_not_fused_away(machine, monkeypatch):
+    monkeypatch.setattr(backend, "beats_library", lambda node: False)
+
     def f(q, k, v, at):
         weights = softmax(q @ k.swapaxes(1, 2))
         return weights @ v, weights
 
-    machine.check(f, *operands(np.float32, 70))
+    machine.check(f, *operands(np.float32, 70), library_calls=2)
     assert not fused(machine)

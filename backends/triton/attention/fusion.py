@@ -9,8 +9,8 @@ from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.memory import Memory, is_array
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.triton.attention.inlining import Composition, NoMatch, product_loop
-from framefuse.backends.triton.attention.masking import with_skipping
-from framefuse.backends.triton.attention.pattern import recognise
+from framefuse.backends.triton.attention.masking import Masking
+from framefuse.backends.triton.attention.pattern import Attention, recognise
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Node, Region, Value
 from framefuse.graph.liveness import uses
@@ -21,10 +21,11 @@ _MOST_KERNELS = 8  # in one attention
 _EXPANSION = 16
 
 
-def fuse_attention(planned: Graph) -> None:
+def fuse_attention(planned: Graph) -> int:
+    """Returns how many it has found."""
     kernels = (_kernel(node) for node in planned.nodes if node.op is KERNEL)
     if sum(product_loop(kernel) is not None for kernel in kernels) < 2:
-        return
+        return 0
     fuser = _Fuser(planned)
     for region in (planned.body, *(node.region for node in planned.nodes if node.region)):
         for node in list(region.nodes):
@@ -33,6 +34,7 @@ def fuse_attention(planned: Graph) -> None:
                     fuser.fuse_from(region, node)
                 except NoMatch as reason:
                     log("fusion", "%s: not fused as attention, as %s", node.location, reason)
+    return sum(node.op is KERNEL and isinstance(_kernel(node), Attention) for node in planned.nodes)
 
 
 class _Fuser:
@@ -62,7 +64,8 @@ class _Fuser:
         attention = recognise(composition, _kernel(last).axes, composition.stores(stored))
         self._check_order(region, members)
         self._check_memory(attention, hidden, members)
-        before, attention = with_skipping(attention, composition.terms)
+        masking = Masking(attention, composition.terms)
+        attention, before = masking.with_skipping(), masking.kernels
         self._replace(region, self._users_of(hidden) | {*members}, last, before, attention)
         stats.bump("kernels", 1 - len(members))
         log("fusion", "%s: %d kernels are fused as attention", last.location, len(members))

@@ -7,26 +7,28 @@ import attrs
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton.attention.inlining import Composition, NoMatch
 from framefuse.backends.triton.products import factors_of
-from framefuse.graph.intervals import interval
+from framefuse.graph import sizes
 
-_WIDEST_HEAD_BYTES = 512
+_FINEST_SCALE = 2.0**-12
 
 
 @attrs.frozen(eq=False)
 class Skipping:
-    """Which keys a row can do without. See `masking`.
+    """Which keys a query can do without, or which queries a key can. See `masking`.
 
-    first, last: of the row's keys that are not masked out.
-    clean: how many keys come before its first masked one.
-    unmasked: the logits, simplified for those.
-    floor: masked keys count for nothing in a row whose greatest logit is above this.
+    masked: where the logits are masked out.
+    unmasked: the logits, simplified for the other places.
+    first, last: of the places that are not masked out.
+    solid: as `first` if none is masked out up to `last`, and otherwise the length.
+    is_sure: whether the masked places count for nothing. It may depend on the row's peak.
     """
 
+    masked: ir.Term
+    unmasked: ir.Term
     first: ir.Term
     last: ir.Term
-    clean: ir.Term
-    unmasked: ir.Term
-    floor: ir.Term
+    solid: ir.Term
+    is_sure: ir.Term
 
 
 @attrs.frozen(eq=False, slots=False, repr=False, kw_only=True)
@@ -53,12 +55,17 @@ class Attention(ir.Kernel):
     mass: ir.Reduce | None
     mixed: ir.Reduce
     scaling: tuple[ir.Compute, ...]  # by their second operand
-    is_half: bool  # the logits were float16, so they are small and coarse
+    is_half: bool  # the weights have 16 bits, so a quicker exponential will do
+    is_safe: bool = False  # in a row that is wholly masked, `mass` and `mixed` are 0, not NaN
     skipping: Skipping | None = None
 
     @property
     def logits(self) -> ir.Term:
         return self.peak.value
+
+    @property
+    def batch(self) -> tuple[ir.Axis, ...]:
+        return tuple(axis for axis in self.axes if axis not in (self.rows, self.columns))
 
 
 def recognise(
@@ -71,13 +78,7 @@ def recognise(
         raise NoMatch("no second product follows")
     weights, value = sorted(mixed.value.operands, key=lambda term: not _reductions([term]))
     weights, scaling = _without_scaling(weights, keys)
-    shifted = _uncast(weights.operands[0]) if _is_op(weights, "exp") else weights
-    if not _is_op(shifted, "subtract"):
-        raise NoMatch("the weights are not a softmax")
-    logits, top = map(_uncast, shifted.operands)
-    is_peak = isinstance(top, ir.Total) and top.reduce.combine.name == "maximum"
-    if not isinstance(top, ir.Total) or not is_peak or _uncast(top.reduce.value) is not logits:
-        raise NoMatch("the softmax does not subtract the maximum")
+    logits, peak = _exponent(weights)
     scores = _only(_reductions([logits]))
     query_and_key = factors_of(scores)
     if query_and_key is None or _reductions([value]):
@@ -85,7 +86,7 @@ def recognise(
     query, key = sorted(query_and_key, key=lambda term: keys.index in term.symbols)
 
     after = _reductions([*(s.value for s in stores), *(step.operands[1] for step in scaling)])
-    masses = [reduce for reduce in after if reduce not in (mixed, top.reduce)]
+    masses = [reduce for reduce in after if reduce not in (mixed, peak)]
     mass = _only(masses) if masses else None
     if mass and (mass.combine.name != "add" or _uncast(mass.value) is not weights):
         raise NoMatch("something else is reduced")
@@ -93,13 +94,10 @@ def recognise(
     rows = _longest(axes, query.symbols - key.symbols - value.symbols)
     columns = _longest(axes, value.symbols - logits.symbols)
     value = composition.terms.cast(_uncast(value), factors[0].dtype)
-    for axis, term in ((depth, query), (columns, value)):
-        if interval(axis.extent).high * term.dtype.itemsize > _WIDEST_HEAD_BYTES:
-            raise NoMatch("a head is too wide, or of no fixed width")
     if keys.index in query.symbols:
         raise NoMatch("the queries vary with the keys")
     inner = ir.Loop((depth,), (scores,))
-    loops = (ir.Loop((keys,), (inner, reduce)) for reduce in (top.reduce, mass, mixed) if reduce)
+    loops = (ir.Loop((keys,), (inner, reduce)) for reduce in (peak, mass, mixed) if reduce)
     return Attention(
         axes,
         (*loops, *stores),
@@ -111,12 +109,55 @@ def recognise(
         key=key,
         value=value,
         scores=scores,
-        peak=top.reduce,
+        peak=peak,
         mass=mass,
         mixed=mixed,
         scaling=scaling,
-        is_half=composition.origins[top.reduce].value.dtype.itemsize == 2,
+        is_half=composition.origins[peak].value.dtype.itemsize == 2,
     )
+
+
+def logits_of(softmax: ir.Term, keys: ir.Axis) -> ir.Term:
+    """What the term is the softmax of."""
+    weights, scaling = _without_scaling(softmax, keys)
+    logits, _ = _exponent(weights)
+    if len(scaling) != 1:
+        raise NoMatch("the weights are not a softmax")
+    mass, divides = _uncast(scaling[0].operands[1]), scaling[0].op.name == "divide"
+    if not divides and _is_op(mass, "divide") and _is_one(mass.operands[0]):
+        mass, divides = _uncast(mass.operands[1]), True
+    is_sum = isinstance(mass, ir.Total) and mass.reduce.combine.name == "add"
+    if not (divides and is_sum) or _uncast(_reductions([mass])[0].value) is not weights:
+        raise NoMatch("the weights are not divided by their sum")
+    return logits
+
+
+def _exponent(weights: ir.Term) -> tuple[ir.Term, ir.Reduce]:
+    """The logits and their peak, from `exp(logits - peak)`."""
+    shifted = _uncast(weights.operands[0]) if _is_op(weights, "exp") else None
+    if shifted is None or not _is_op(shifted, "subtract"):
+        raise NoMatch("the weights are not a softmax")
+    logits, top = map(_uncast, shifted.operands)
+    is_peak = isinstance(top, ir.Total) and top.reduce.combine.name == "maximum"
+    if not isinstance(top, ir.Total) or not is_peak or _uncast(top.reduce.value) is not logits:
+        raise NoMatch("the softmax does not subtract the maximum")
+    return logits, top.reduce
+
+
+def unscaled(term: ir.Term) -> tuple[ir.Term, float]:
+    """The term as another times a positive constant."""
+    if isinstance(term, ir.Compute) and term.op.name in ("multiply", "divide"):
+        inner, factor = term.operands
+        if term.op.name == "multiply" and isinstance(inner, ir.Constant):
+            inner, factor = factor, inner
+        number = factor.value.item() if isinstance(factor, ir.Constant) else 0
+        if _FINEST_SCALE < number < 1 / _FINEST_SCALE:
+            return inner, number if term.op.name == "multiply" else 1 / number
+    return term, 1.0
+
+
+def _is_one(term: ir.Term) -> bool:
+    return isinstance(term, ir.Constant) and term.value.item() == 1
 
 
 def _without_scaling(term: ir.Term, keys: ir.Axis) -> tuple[ir.Term, tuple[ir.Compute, ...]]:
@@ -160,4 +201,4 @@ def _longest(axes: tuple[ir.Axis, ...], symbols: frozenset[object]) -> ir.Axis:
     candidates = [axis for axis in reversed(axes) if axis.index in symbols]
     if not candidates:
         raise NoMatch("there is only one query, or one column of values")
-    return max(candidates, key=lambda axis: interval(axis.extent).high)
+    return max(candidates, key=lambda axis: sizes.estimate(axis.extent))

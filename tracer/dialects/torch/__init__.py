@@ -6,7 +6,7 @@ from symbolic sizes, and the primitives that compute it. Rules are written in th
 dialect, and importing their modules enters them in the table of `registry`.
 """
 
-from framefuse.tracer.dialects.torch import pointwise, reductions, views  # noqa: F401
+from framefuse.tracer.dialects.torch import constants, pointwise, reductions, views  # noqa: F401
 from framefuse.tracer.dialects.torch.dispatch import TorchDialect
 
 __all__ = ["TorchDialect"]

@@ -39,7 +39,7 @@ _GLUE = tuple(
 )
 _GLUE_FUNCTIONS = """
     is_tensor typename _assert checkpoint_sequential _get_current_dispatch_mode_stack
-    record_function.__init__ annotate is_tensor_like
+    record_function.__init__ annotate is_tensor_like and_masks or_masks noop_mask
 """.split()
 _FIRST = Const(0)
 _JOINS = (torch.stack, torch.cat, torch.concat)

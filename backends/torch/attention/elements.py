@@ -1,0 +1,210 @@
+"""One element of what some calls compute, as a term that a kernel evaluates without storing it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from framefuse.backends.plan import indexing
+from framefuse.backends.plan import kernel as ir
+from framefuse.backends.plan.indexing import Position
+from framefuse.backends.plan.terms import Terms
+from framefuse.backends.torch import halves
+from framefuse.backends.torch.attention import integers
+from framefuse.backends.torch.groups import expansion_of, is_tensor
+from framefuse.backends.torch.kernels import with_rounding
+from framefuse.backends.triton import elementwise
+from framefuse.backends.triton.attention.inlining import NoMatch, has_total
+from framefuse.graph import ops, sizes
+from framefuse.graph.ir import Node, Value
+from framefuse.graph.printer import callable_name
+from framefuse.graph.sizes import Condition, Size
+from framefuse.graph.types import ArrayType
+from framefuse.runtime.flex import subscript
+
+# They have no expansion where their gradient is recorded.
+MAXIMA = (torch.amax, torch.Tensor.amax, torch.max, torch.Tensor.max)
+_SINGLE = np.dtype(np.float32)
+
+
+class Elements:
+    """What follows from the scores, or from what is learned, is not rounded to half precision.
+
+    given: values that are neither computed nor loaded.
+    parameters: the array or scalar of the kernel for each other operand of the calls.
+    conditions: what must hold of the sizes, for every index to be in range.
+    keys: the axis of any reduction.
+    learned: the terms that are loaded from tensors that need gradients, and from which.
+    """
+
+    def __init__(self, nodes: Sequence[Node], library: str, keys: ir.Axis) -> None:
+        self.terms, self.keys, self._library = Terms(), keys, library
+        self.given: dict[Value, Callable[[Position], ir.Term]] = {}
+        self.parameters: dict[Value, Value] = {}
+        self.conditions: list[Condition] = []
+        self.learned: dict[ir.Term, tuple[Value, Position]] = {}
+        self._producers: dict[Value, Node] = {}
+        self._totals: dict[tuple[ops.Op, ir.Term], ir.Term] = {}
+        self._known: dict[tuple[Value, Position], ir.Term] = {}
+        for node in nodes:
+            is_whole = not expansion_of(node) or self._is_lookup(node)
+            for part in [node] if is_whole else with_rounding(expansion_of(node)):
+                self._producers.update(dict.fromkeys(part.results, part))
+                if part.op is ops.CHECK and isinstance(part.args[0], Condition):
+                    self.conditions.append(part.args[0])
+                elif not part.results:
+                    raise NoMatch(f"a kernel for attention cannot {part.op}")
+
+    def _is_lookup(self, node: Node) -> bool:
+        """Whether it subscripts by a tensor, or subscripts further what that gave."""
+        target = node.call and node.call.target
+        source = self._producers.get(node.args[0]) if target is operator.getitem else None
+        return target is subscript or (source is not None and self._is_lookup(source))
+
+    def parameter(self, value: Value) -> Value:
+        if value not in self.parameters:
+            kind = value.type
+            if is_tensor(value):
+                dtype = halves.stored_dtype(kind)
+                kind = ArrayType(dtype, kind.shape, kind.strides, self._library, kind.device)
+            self.parameters[value] = Value(kind)
+        return self.parameters[value]
+
+    def load(self, value: Value, position: Position, element: Any = None) -> ir.Term:
+        """A float16 stays one, and a bfloat16 is widened. Autocast may choose the `element`."""
+        term: ir.Term = self.terms.load(self.parameter(value), position)
+        if value.type.element is torch.bfloat16:
+            term = self.terms.compute(ops.FROM_BFLOAT16, [term], _SINGLE)
+        if element in (None, value.type.element):
+            return term
+        rounded = self._rounded(self.terms.cast(term, _SINGLE), element)
+        return rounded if element is torch.bfloat16 else rounded.operands[0]
+
+    def at(self, item: Any, position: Position = ()) -> ir.Term:
+        if not isinstance(item, Value):
+            return self.terms.constant(item)
+        if (item, position) not in self._known:
+            self._known[item, position] = self._evaluate(item, position)
+        return self._known[item, position]
+
+    def _evaluate(self, value: Value, position: Position) -> ir.Term:
+        if value in self.given:
+            return self.given[value](position)
+        if (node := self._producers.get(value)) is not None:
+            return self._call(node, value, position) if node.call else self._compute(node, position)
+        if not is_tensor(value):
+            return self.terms.scalar(self.parameter(value))
+        term = self.terms.cast(self.load(value, position), value.type.dtype)
+        if value.type.requires_grad:
+            self.learned[term] = value, position
+        return term
+
+    def _compute(self, node: Node, position: Position) -> ir.Term:
+        op, dtype = node.op, node.result.type.dtype
+        if op in (ops.IOTA, ops.SIZE):
+            return self.terms.index(indexing.at([node.kwargs["size"]], position)[0])
+        if op is ops.VIEW or (op is ops.RESHAPE and indexing.reshape_groups(node) is not None):
+            return self.at(*indexing.through_view(node, position))
+        if op is ops.REDUCE:
+            return self._reduce(node.kwargs["combine"], node.args[0], node.kwargs["axes"], position)
+        if op.kind is not ops.Kind.ELEMENTWISE:
+            raise NoMatch(f"a kernel for attention cannot {op}")
+        operands = [self.at(*indexing.broadcast(operand, position)) for operand in node.args]
+        if op is ops.HELD:
+            return operands[0]
+        if op is halves.ROUNDED:
+            (term,) = operands
+            is_exact = has_total(term) or not self.learned.keys().isdisjoint(ir.walk_terms([term]))
+            return term if is_exact else self._rounded(term, node.kwargs["element"])
+        if not elementwise.supports(op, [term.dtype for term in operands]):
+            raise NoMatch(f"a kernel for attention cannot {op}")
+        if op.name == "divide" and has_total(operands[0]) and not operands[1].symbols:
+            op, operands[1] = ops.OPS["multiply"], self._reciprocal(operands[1])  # as torch does
+        return integers.simplified(self.terms, op, operands) or self.terms.compute(
+            op, operands, dtype
+        )
+
+    def _reciprocal(self, term: ir.Term) -> ir.Term:
+        if isinstance(term, ir.Constant) and term.value != 0:
+            return self.terms.constant(term.dtype.type(1) / term.value)
+        return self.terms.compute(ops.OPS["reciprocal"], [term], term.dtype)
+
+    def _rounded(self, term: ir.Term, element: torch.dtype) -> ir.Term:
+        if element is torch.float16:
+            return self.terms.cast(self.terms.cast(term, np.dtype(np.float16)), _SINGLE)
+        bits = self.terms.compute(ops.TO_BFLOAT16, [term], np.dtype(np.uint16))
+        return self.terms.compute(ops.FROM_BFLOAT16, [bits], _SINGLE)
+
+    def _reduce(self, combine: ops.Op, x: Value, axes: Sequence[int], at: Position) -> ir.Term:
+        shape = x.type.shape
+        if len(axes) != 1 or shape[axes[0]] != self.keys.extent:
+            raise NoMatch("a reduction is not along the keys")
+        axis, is_kept = axes[0] % len(shape), len(at) == len(shape)
+        term = self.at(x, (*at[:axis], self.keys.index, *at[axis + is_kept :]))
+        if (combine, term) not in self._totals:
+            row = term.symbols - {self.keys.index}
+            self._totals[combine, term] = ir.Total(ir.Reduce(combine, term), row)
+        return self._totals[combine, term]
+
+    def _call(self, node: Node, result: Value, position: Position) -> ir.Term:
+        assert node.call is not None
+        if self._is_lookup(node):
+            return self._look_up(*node.args, position)  # type: ignore[call-arg]
+        if node.call.target in MAXIMA and result is node.results[0]:
+            (axis,) = [*node.args[1:2], node.kwargs.get("dim")][:1]
+            axes = axis if type(axis) in (tuple, list) else [axis]
+            if all(type(each) is int for each in axes):
+                return self._reduce(ops.OPS["maximum"], node.args[0], axes, position)
+        raise NoMatch(f"{callable_name(node.call.target)} has no expansion")
+
+    # Subscripts
+
+    def _look_up(self, table: Value, key: Any, position: Position) -> ir.Term:
+        index, rest = [], iter(position)
+        for item, length in zip(self._items(table, key), self._shape(table), strict=True):
+            index.append(next(rest) if item == slice(None) else self._index(item, length))
+        return self.at(table, tuple(index))
+
+    def _items(self, table: Value, key: Any) -> list[Any]:
+        """One for each axis."""
+        items = [*key] if type(key) is tuple else [key]
+        items += [Ellipsis] * (Ellipsis not in items)
+        place = items.index(Ellipsis)
+        items[place : place + 1] = [slice(None)] * (table.type.ndim - len(items) + 1)
+        if not all(item == slice(None) or _is_integer(item) for item in items):
+            raise NoMatch("a subscript holds more than integers and whole axes")
+        return items
+
+    def _shape(self, table: Value) -> Sequence[Size]:
+        """The type of a subscript by a tensor has lengths that only the data knows."""
+        node = self._producers.get(table)
+        if node is None or not self._is_lookup(node):
+            return table.type.shape
+        pairs = zip(self._items(*node.args), self._shape(node.args[0]))
+        return [length for item, length in pairs if item == slice(None)]
+
+    def _index(self, item: Any, length: Size) -> Size:
+        """An index that only the kernel knows is kept in range, since a kernel cannot fail."""
+        term = self.terms.cast(self.at(item), ir.INT64)
+        index = integers.size_of(term)
+        if index is not None and (ends := integers.extremes(index)) is not None:
+            self.conditions += [sizes.at_most(-length, ends[0]), sizes.less(ends[1], length)]
+            return sizes.wrap(index, length)
+        if index is not None:
+            return sizes.minimum(sizes.maximum(sizes.wrap(index, length), 0), length - 1)
+        do = functools.partial(self.terms.compute, dtype=ir.INT64)
+        zero, count, last = map(self.terms.index, (0, length, length - 1))
+        is_negative = self.terms.compute(ops.OPS["less"], [term, zero], ir.BOOL)
+        wrapped = do(ops.WHERE, [is_negative, do(ops.OPS["add"], [term, count]), term])
+        return self.terms.as_size(do(ops.CLIP, [wrapped, zero, last]), 0, length - 1)
+
+
+def _is_integer(item: Any) -> bool:
+    if isinstance(item, Value):
+        return item.type.dtype.kind == "i" and not getattr(item.type, "ndim", 0)
+    return type(item) is int

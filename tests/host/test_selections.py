@@ -100,3 +100,13 @@ def test_a_stored_element_is_read_back_as_the_array_holds_it():
 
     rng = np.random.default_rng(0)
     check(settle, np.zeros(80, np.float32), rng.random(80), np.arange(80) // 2 * 2, exact=True)
+
+
+def test_a_table_that_any_byte_fits_is_guarded_and_not_checked():
+    look_up = framefuse.compile(lambda table, codes: table[codes], dynamic=True, fullgraph=True)
+    codes = np.arange(256, dtype=np.uint8).repeat(3)
+    for length in (256, 300):
+        assert np.array_equal(look_up(np.arange(length), codes), codes)
+    assert (framefuse.stats().graphs, framefuse.stats().kernels) == (1, 1)
+    with pytest.raises(IndexError):
+        look_up(np.arange(255), codes)

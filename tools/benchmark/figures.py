@@ -31,6 +31,7 @@ def probe(name: str, *arguments: object, runs: int = 1) -> list[Any]:
     command = [sys.executable, str(PROBES), name, json.dumps(arguments)]
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | dict.fromkeys(CACHE_VARIABLES, folder)
+        environment["FRAMEFUSE_SUPPRESS_ERRORS"] = "0"  # or a fault would be timed as NumPy
         processes = [
             subprocess.run(command, env=environment, capture_output=True, text=True)
             for _ in range(runs)

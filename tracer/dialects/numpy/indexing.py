@@ -219,6 +219,8 @@ def index_array(indices: Term, length: Size) -> Term:
     if indices.xp.library == "cupy":  # which wraps around any number of times
         indices.xp.assume(sizes.less(0, length))
         return indices.to(INT64) % length
+    if indices.dtype == "uint8" and (sizes.hint(length) or 0) >= 256:
+        indices.xp.builder.decide(sizes.at_most(256, length))  # a guard is cheaper than the check
     return indices.to(INT64) if indices.dtype == UINT64 else indices
 
 

@@ -178,7 +178,9 @@ class ComplexSplitter(Rewriter):
                     yield ir.Store(array, index, value, where, old.combine)
             else:
                 position = None if old.position is None else self.size(old.position)
-                self._reductions[old] = [ir.Reduce(old.combine, v, where, position) for v in values]
+                self._reductions[old] = [
+                    attrs.evolve(old, value=v, where=where, position=position) for v in values
+                ]
                 yield from self._reductions[old]
 
     def real_array(self, array: Value) -> Value:

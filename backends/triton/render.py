@@ -242,4 +242,4 @@ def _is_loop(statement: ir.Statement) -> bool:
 
 
 def _identity(reduce: ir.Reduce) -> str:
-    return elementwise.constant(ir.identity(reduce.combine, reduce.value.dtype))
+    return elementwise.constant(reduce.start)

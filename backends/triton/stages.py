@@ -155,7 +155,7 @@ class _Splitter:
         for reduce, stores in partials.items():
             value, *found = (ir.Load(store.array, (part.index, *self._row)) for store in stores)
             position = ir.Indirect(found[0]) if found else None
-            combined[reduce] = ir.Reduce(reduce.combine, value, where, position)
+            combined[reduce] = attrs.evolve(reduce, value=value, where=where, position=position)
         return ir.Loop((part,), tuple(combined.values())), combined
 
     def _loop_stages(

@@ -93,6 +93,10 @@ def test_scans(machine, shape):
     machine.check(lambda x: np.cumsum(x, axis=1), integers(9, *shape))
 
 
+def test_a_running_sum_keeps_leading_negative_zeros(machine):
+    machine.check(lambda x: np.cumsum(x), np.full(20_001, -0.0), exact=not machine.cupy)
+
+
 def test_masks(machine):
     def f(x):
         x[x < -1] = 0

@@ -101,8 +101,9 @@ def test_a_misaligned_array_gets_a_kernel_of_its_own(machine):
     assert framefuse.stats().graphs == 1
 
 
-def test_a_loop_goes_out_as_graphs_and_never_waits(simulated):
-    simulated.check(diffuse, np.arange(40.0), 96, exact=True)
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_loop_goes_out_as_graphs_and_never_waits(simulated, mode):
+    simulated.check(diffuse, np.arange(40.0), 96, exact=True, mode=mode)
     calls = simulated.cupy.driver.calls
     assert calls["cuGraphLaunch"] == 3 and calls["cuLaunchKernel"] == 48
     assert not calls["cuStreamSynchronize"]

@@ -25,7 +25,7 @@ def commands(args: argparse.Namespace) -> list[list[str]]:
     if not has_gpu():
         print("No GPU or no CuPy: kernels run in Triton's interpreter and are compiled for sm_90.")
         return [tests]
-    fuzz = ["tools/fuzz/gpu.py", jobs, f"--seconds={args.timeout}"]
+    fuzz = ["tools/fuzz/gpu.py", jobs, f"--seconds={args.fuzz_seconds}"]
     timed = [jobs, f"--timeout={args.timeout}"]
     return [
         tests,
@@ -40,7 +40,8 @@ def main() -> int:
     add = parser.add_argument
     add("--peers", action="store_true", help="time JAX and torch.compile as well")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at once")
-    add("--timeout", type=float, default=300, help="seconds for one contender or fuzzer")
+    add("--timeout", type=float, default=300, help="seconds for one timed process")
+    add("--fuzz-seconds", type=float, default=600, help="at most, for each kind of array")
     failures = 0
     for command in commands(parser.parse_args()):
         print("\n$ python", *command, flush=True)

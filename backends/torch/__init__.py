@@ -6,10 +6,12 @@ arrays, so views, identity, version counters and the autograd tape all stay torc
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from framefuse.backends.plan.planner import is_library_call
+from framefuse.backends.torch.attention import fuse_attention
+from framefuse.backends.torch.capture.program import with_captures
 from framefuse.backends.torch.checkpoints import apply_checkpoints
 from framefuse.backends.torch.cpu.substitutes import substitute_cpu_calls
 from framefuse.backends.torch.fused import Fuser
@@ -19,14 +21,19 @@ from framefuse.graph.ir import Graph
 from framefuse.runtime import logs, stats
 
 
-def compile_graph(graph: Graph, **settings: Any) -> Callable[..., tuple[Any, ...]]:
-    """`settings` are for the backend that generates the kernels."""
+def compile_graph(
+    graph: Graph, *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., tuple[Any, ...]]:
+    """`mode` and `options` go on to the backend that generates the kernels."""
+    options = options or {}
+    # CUDA graphs are made of whole stretches, not of each group's few launches.
+    settings = {"mode": mode, "options": {**options, "cuda_graphs": False}}
     fuser = Fuser(graph.name, settings)
-    fused = partition(graph, fuser)
+    fused = partition(fuse_attention(graph), fuser)
     left = (node for node in fused.body.walk() if node.call and not fuser.made(node.call.target))
     stats.bump("library_calls", sum(map(is_library_call, left)))
     logs.log("fusion", "%s", fused)
     share_attention_masks(fused)
     substitute_cpu_calls(fused)
     apply_checkpoints(fused)
-    return fused.replay
+    return with_captures(fused, mode, options.get("cuda_graphs"))

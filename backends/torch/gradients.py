@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import torch
 
-from framefuse.backends.torch.groups import is_tensor, needs_gradient, packed
+from framefuse.backends.torch.groups import is_plain_tensor, is_tensor, needs_gradient, packed
 from framefuse.backends.torch.halves import ROUNDED
 from framefuse.backends.torch.kernels import Computation, compile_kernel
 from framefuse.backends.torch.launch import launcher
@@ -89,7 +89,7 @@ class Backward:
         gradients: list[Any] = [None] * (len(self._symbols) + len(self._inputs))
         given = [each for each, used in zip(cotangents, self.differentiable) if used]
         found = None
-        if not torch.is_grad_enabled() and all(map(_is_plain, given)):
+        if not torch.is_grad_enabled() and all(map(is_plain_tensor, given)):
             found = self._launch(*numbers, *saved, *[each.contiguous() for each in given])
         if found is None:
             for position, gradient in zip(
@@ -140,10 +140,6 @@ def _nothing(*arguments: Any) -> None:
     return None
 
 
-def _is_plain(cotangent: Any) -> bool:
-    return type(cotangent) is torch.Tensor and torch._C._has_storage(cotangent)
-
-
 def _sharing(gradients: dict[int, Value], primitives: Sequence[Node], kinds: Any) -> dict[int, int]:
     """For each position, the first whose gradient is the same, as those of a sum's terms are."""
     copied = {node.result: node.args[0] for node in primitives if node.op is ops.CAST}
@@ -175,10 +171,12 @@ def recorded(launch: Function, backward: Backward) -> Function:
             saved = context.saved_tensors if backward.saved else ()  # none was freed, then
             return tuple(backward(context.numbers, saved, cotangents))
 
+    apply = super(torch.autograd.Function, Fused).apply  # without the search for transforms
+
     def run(*arguments: Any) -> Any:
         for position in backward.constant:
             if arguments[position].requires_grad:  # it has come to need one in place
                 return backward.by_torch(*arguments)
-        return Fused.apply(*arguments)
+        return apply(*arguments)
 
     return run

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import attrs
+import torch
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import can_fail
@@ -30,6 +31,26 @@ def expansion_of(node: Node) -> list[Node]:
 
 def is_view(node: Node) -> bool:
     return bool(node.aliases) and not node.writes
+
+
+def is_size_query(node: Node) -> bool:
+    return {primitive.op for primitive in expansion_of(node)} == {ops.SIZE}
+
+
+def is_plain_tensor(cotangent: Any) -> bool:
+    """Whether a kernel can read it, as it cannot a batched or a sparse one."""
+    return type(cotangent) is torch.Tensor and torch._C._has_storage(cotangent)
+
+
+def escaping_values(nodes: Sequence[Node]) -> set[Value]:
+    """What the user's other code may come to hold."""
+    found: set[Value] = set()
+    for node in reversed(nodes):
+        if node.call is None or (node.call.effect and not any(map(is_tensor, node.results))):
+            found.update(node.operands())
+        elif found.intersection(node.results):
+            found.update(node.aliases)
+    return found
 
 
 def is_recorded(node: Node) -> bool:

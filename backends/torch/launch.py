@@ -12,9 +12,11 @@ import numpy as np
 import torch
 
 from framefuse.backends.torch import halves
+from framefuse.backends.torch.capture.tape import launch_on_tape
 from framefuse.backends.torch.groups import is_tensor
 from framefuse.backends.torch.kernels import Computation, Declined
-from framefuse.graph import sizes
+from framefuse.graph import ops, sizes
+from framefuse.graph.builder import can_fail
 from framefuse.graph.ir import Value
 from framefuse.graph.sizes import Size
 
@@ -37,6 +39,8 @@ _NAMES = {
     "empty": torch.empty_strided,
     "has_strides": _has_strides,
     "in_inference_mode": torch.is_inference_mode_enabled,
+    "is_watched": torch._C._len_torch_dispatch_stack,
+    "launch_on_tape": launch_on_tape,
     "memory": _MEMORY,
     "quiet": _QUIET.copy,
     "touch": torch.autograd.graph.increment_version,
@@ -68,14 +72,19 @@ def launcher(
     checks += writer.are_filled([*tensors.values(), *outputs.values()])
     operands = [writer.operand(name, (tensors | outputs).get(name)) for name in (*inputs, *outputs)]
     runner = "quiet().run(kernel, " if work.device == "cpu" else "kernel("
+    running = f"{runner}{', '.join([*symbols, *operands])})"
+    given = [*symbols, *inputs, *outputs]
     changed = [name for name, value in inputs.items() if value in written]
     checks += [f"(not {name}.is_inference() or in_inference_mode())" for name in changed]
+    facts = f"{[*map(given.index, [*changed, *outputs])]}, {_checks_values(work)}"
     lines = [
+        f"def run({', '.join(given)}): {running}",
         f"def launch({signature}):",
         f" if {' and '.join(checks) or True}:",
         *(f"  {name} = {writer.allocation(kind)}" for name, kind in outputs.items()),
         "  try:",
-        f"   {runner}{', '.join([*symbols, *operands])})",
+        f"   if is_watched(): launch_on_tape(run, {facts}, {', '.join(given)})",
+        f"   else: {running}",
         "  except Declined:",
         "   pass",
         "  else:",
@@ -85,6 +94,12 @@ def launcher(
     ]
     exec(compile("\n".join(lines), "<framefuse launch>", "exec"), writer.namespace)
     return writer.namespace.pop("launch")
+
+
+def _checks_values(work: Computation) -> bool:
+    """Whether the host waits for the kernel's verdict."""
+    failing = filter(can_fail, work.primitives)
+    return any(node.op is not ops.CHECK or isinstance(node.args[0], Value) for node in failing)
 
 
 def _tuple(items: Sequence[str]) -> str:

@@ -16,7 +16,7 @@ from framefuse.backends.plan.planner import is_library_call
 from framefuse.backends.plan.rewriting import regions
 from framefuse.graph import ops
 from framefuse.graph.ir import Call, Graph, Node, Value
-from framefuse.graph.types import OBJECT, contiguous_strides
+from framefuse.graph.types import contiguous_strides
 
 
 def share_attention_masks(graph: Graph) -> None:
@@ -32,7 +32,7 @@ def share_attention_masks(graph: Graph) -> None:
             assert node.call is not None
             key = node.kwargs["attn_mask"], node.result.type.element
             if key not in prepared:
-                prepared[key] = Value(OBJECT)
+                prepared[key] = Value(_additive_type(*key))
                 nodes.append(Node(ops.CALL, key, {}, (prepared[key],), call=Call(_additive, ((),))))
             kind = node.result.type  # another kernel may lay the result out otherwise
             is_contiguous = kind.strides == contiguous_strides(kind.shape)
@@ -59,6 +59,15 @@ def _has_mask_of_bools(node: Node) -> bool:
         return False
     is_plain = node.result.type.cls is torch.Tensor and node.kwargs.get("dropout_p", 0) == 0
     return is_plain and _is_of_bools(node.kwargs.get("attn_mask"))
+
+
+def _additive_type(mask: Value, dtype: torch.dtype) -> Any:
+    kind = mask.type
+    shape = (
+        *(n if step != 0 else 1 for n, step in zip(kind.shape[:-2], kind.strides)),
+        *kind.shape[-2:],
+    )
+    return attrs.evolve(kind, shape=shape, strides=contiguous_strides(shape), element=dtype)
 
 
 def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -16,8 +16,10 @@ import torch
 
 from framefuse.backends.torch.groups import (
     Group,
+    escaping_values,
     expansion_of,
     is_recorded,
+    is_size_query,
     is_tensor,
     is_view,
     needs_gradient,
@@ -59,12 +61,7 @@ class _Facts:
             self._bind((*node.results, *(node.region.params if node.region else ())))
             for value in uses(node):
                 self.users[value].add(node)
-        self.escaping: set[Value] = set()  # what the user's other code may come to hold
-        for node in reversed(nodes):
-            if node.call is None or (node.call.effect and not any(map(is_tensor, node.results))):
-                self.escaping.update(node.operands())
-            elif self.escaping.intersection(node.results):
-                self.escaping.update(node.aliases)
+        self.escaping = escaping_values(nodes)
 
     def _bind(self, values: Sequence[Value]) -> None:
         for value in values:
@@ -92,13 +89,16 @@ class _Partitioner:
     def region(self, region: Region) -> Region:
         for node in region.nodes:
             is_waited_for = not self._unmade.isdisjoint(uses(node))
-            if is_waited_for and _is_size_query(node):
+            if is_waited_for and is_size_query(node):
                 self._answer(node)
             elif _can_join(node, self._facts.aliases) and (is_waited_for or not is_view(node)):
                 self._add(node)
             else:
                 if is_waited_for or self._cannot_pass(node):
                     self._flush()
+                if any(isinstance(arg, Symbol) for arg in node.args):  # as fused attention has
+                    args = (self._measure(x) if isinstance(x, Symbol) else x for x in node.args)
+                    node = attrs.evolve(node, args=tuple(args))
                 inner = node.region and _Partitioner(self._facts, self._fuse, self._measured)
                 self._nodes.append(attrs.evolve(node, region=inner and inner.region(node.region)))  # type: ignore[arg-type]
         return Region(region.params, self._nodes)
@@ -221,10 +221,6 @@ def _stride(array: Any, axis: int) -> int:
 
 def _can_fail(node: Node) -> bool:
     return node.call is not None and node.call.can_fail
-
-
-def _is_size_query(node: Node) -> bool:
-    return {primitive.op for primitive in expansion_of(node)} == {ops.SIZE}
 
 
 def _can_join(node: Node, aliases: Aliases) -> bool:

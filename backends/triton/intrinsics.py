@@ -31,6 +31,15 @@ def opaque(x):
 
 
 @jit
+def quick_exp2(x):
+    """One instruction, where `tl.exp2` takes three more to give denormal float32 results."""
+    if COMPILED:
+        return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0,$1;", "=f,f", [x], x.dtype, True, 1)
+    else:
+        return tl.exp2(x)
+
+
+@jit
 def divide(a, b):
     if a.dtype == tl.float32:  # where `/` is approximate
         a, b = tl.broadcast(a, b)

@@ -138,11 +138,11 @@ class _GradientWriter(BlockWriter):
         scores, scale = unscaled(logits)
         if is_half and isinstance(scores, ir.Total):
             factors = f"{self._term(scores).text}, {self._number(scale * LOG2_E)}"
-            return f"tl.exp2(tl.fma({factors}, {self._term(saved.offset).text}))"
+            return f"quick_exp2(tl.fma({factors}, {self._term(saved.offset).text}))"
         shifted = f"{self._term(logits).text} - {self._term(saved.shift).text}"
         spread = self._term(saved.spread).text
         if is_half:
-            return f"tl.exp2(tl.fma({shifted}, {self._number(LOG2_E)}, {spread}))"
+            return f"quick_exp2(tl.fma({shifted}, {self._number(LOG2_E)}, {spread}))"
         return f"libdevice.exp({shifted} + {spread})"
 
     def _store_scaled(self, position: int, total: str) -> None:

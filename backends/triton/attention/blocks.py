@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from framefuse.backends.triton.products import SMALLEST_BLOCK, fitted
 from framefuse.backends.triton.render import StageWriter
 from framefuse.backends.triton.source import function_text
 from framefuse.backends.triton.stages import Stage
-from framefuse.backends.triton.terms import Code
+from framefuse.backends.triton.terms import Code, Guard
 from framefuse.backends.triton.tiling import (
     Nest,
     Tile,
@@ -161,6 +162,28 @@ class BlockWriter(StageWriter):
         return self._name(
             f"tl.load({address}, {mask.text}, 0.0)" if mask else f"tl.load({address})"
         )
+
+    def _place(self, tile: Tile, scope: Any, number: str | None) -> None:
+        super()._place(tile, scope, number)
+        if tile.dim is not None:
+            lanes = f"tl.arange(0, {tile.block}).to({elementwise.type_name(self._index_dtype)})"
+            start = f"{number} * {tile.block} + " if number else ""
+            self._line(f"{scope.indices[tile.index].text}_flat = {start}{lanes}")
+
+    def _load(self, load: ir.Load, guard: Guard) -> Code:
+        """One row or column is loaded as a vector, which the threads then share."""
+        if guard or load.operands:
+            return super()._load(load, guard)
+        address = self._address(load.array, load.offset, ())
+        tiles = [tile for tile in address.tiles if tile.dim is not None]
+        if len(tiles) != 1:
+            return super()._load(load, guard)
+        (tile,), index = tiles, self._symbol(tiles[0].index, ()).text
+        arguments = re.sub(rf"\b{index}\b", f"{index}_flat", address.text)
+        if tile.is_ragged:
+            arguments += f", {index}_flat < {self._size(tile.extent).text}"
+        text = f"tl.load({arguments})[{'None, :' if tile.dim else ':, None'}]"
+        return self._derive(text + " != 0" * (load.dtype == ir.BOOL), address)
 
     def _narrowed(self, text: str, like: ir.Term) -> str:
         if is_bfloat16(like):

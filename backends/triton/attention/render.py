@@ -106,10 +106,10 @@ class AttentionWriter(BlockWriter):
         (top,) = self._fold(kernel.peak, ["logits"], self._visited)
         self._line(f"top = float_maximum(peak, {top} * {self._number(scale or 1)})")
         self._line(f"shift = tl.where(top == {self._number(-math.inf)}, {self._number(0)}, top)")
-        exp = f"tl.exp2(({{}}) * {LOG2_E})" if kernel.is_half else "libdevice.exp({})"
+        exp = f"quick_exp2(({{}}) * {LOG2_E})" if kernel.is_half else "libdevice.exp({})"
         if scale:
             slope = self._number(scale * LOG2_E)
-            self._line(f"weights = tl.exp2(tl.fma(logits, {slope}, shift * {-LOG2_E}))")
+            self._line(f"weights = quick_exp2(tl.fma(logits, {slope}, shift * {-LOG2_E}))")
         else:
             self._line(f"weights = {exp.format('logits - shift')}")
         self._line(f"fade = {exp.format('peak - shift')}")

@@ -11,7 +11,7 @@ import attrs
 from framefuse.backends.plan import indexing, overlap
 from framefuse.backends.plan.indexing import Axes, Position
 from framefuse.backends.plan.memory import Memory, is_array, mentioned_symbols
-from framefuse.backends.plan.ops import CHECKPOINT
+from framefuse.backends.plan.ops import CHECKPOINT, Substitute
 from framefuse.backends.plan.rewriting import Emitter, dense, rename_operands
 from framefuse.backends.plan.storage import cost_of
 from framefuse.graph import ops, sizes
@@ -183,7 +183,7 @@ def _is_confined(base: Value, loop: Node, memory: Memory) -> bool:
     """Whether only primitives reach this memory during the loop, and only through this base."""
     assert loop.region is not None
     for node in [loop, *loop.region.walk()]:
-        if node.op is ops.CALL:
+        if node.op is ops.CALL or (node is not loop and _is_endless(node)):
             return False
         if node.op is CHECKPOINT or node.op is ops.EXIT:
             continue  # these see the original, once it has been brought up to date
@@ -192,6 +192,11 @@ def _is_confined(base: Value, loop: Node, memory: Memory) -> bool:
             if (is_passed_on or memory.base(array) is not base) and memory.may_alias(array, base):
                 return False
     return True
+
+
+def _is_endless(node: Node) -> bool:
+    """A signal could not wait for the end of a pass that holds it."""
+    return node.op is ops.LOOP and node.args[0] is None
 
 
 class _Alternation:
@@ -207,6 +212,8 @@ class _Alternation:
         before, after = Emitter(loop), Emitter(loop)
         loop.args += (before.emit(ops.CAST, original, type=original.type),)
         loop.region.params += (self._current,)
+        earlier = loop.kwargs.get("substitutes", ())
+        loop.kwargs = {"substitutes": (*earlier, Substitute(self._current, original))}
         if not loop.ends_region:
             loop.results += (Value(original.type),)
             after.emit(ops.ASSIGN, original, loop.results[-1])

@@ -37,6 +37,17 @@ KERNEL = define("kernel", Kind.ARRAY)
 CHECKPOINT = define("checkpoint", Kind.CONTROL)
 
 
+@attrs.frozen
+class Substitute:
+    """In the `substitutes=` of a loop: it carries an array in place of the dense `original`.
+
+    A signal is answered only between its passes, after that array has been copied back.
+    """
+
+    carried: Value
+    original: Value
+
+
 @attrs.frozen(eq=False, slots=False, repr=False)
 class Checkpoint:
     """A place in the original graph from which replay can go on. Its functions are built on use.

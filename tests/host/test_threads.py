@@ -1,11 +1,13 @@
 """Native code beside signals, other threads and forks."""
 
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from checks import check
 from scripts import run_python
 
 import framefuse
@@ -84,3 +86,50 @@ def test_a_forked_child_has_a_pool_of_its_own():
     os.wait()
     """
     assert run_python("-c", script, FRAMEFUSE_NUM_THREADS=3).stdout == "1000000.0 3\n"
+
+
+def test_an_interrupted_stencil_leaves_its_passes_in_the_array():
+    script = """
+import signal, numpy as np, framefuse
+@framefuse.compile(fullgraph=True, dynamic=True)
+def f(u, passes, count):
+    for _ in range(count):
+        u[1:-1] = np.maximum(u[:-2], u[2:]) + 1
+        passes += 1
+f(np.zeros(5000), np.zeros(9), 100)
+u, passes = np.zeros(5000), np.zeros(9)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.1)
+try:
+    f(u, passes, 10**12)
+except KeyboardInterrupt:
+    print(u[2500] == passes[0] > 0)
+"""
+    done = run_python("-c", script, FRAMEFUSE_LOGS="fusion", FRAMEFUSE_SUPPRESS_ERRORS=0)
+    assert done.stdout == "True\n" and "alternates between two buffers" in done.stderr
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_new_array_is_saved_before_threads_only_if_a_failure_could_show_it(is_caught, generated):
+    def fill(out, table, picks):
+        for i in range(len(picks)):
+            for j in range(picks.shape[1]):
+                out[i, j] = math.sin(table[picks[i, j]]) + math.exp(j / 100)
+
+    def f(table, picks):
+        out = np.zeros(picks.shape)
+        if not is_caught:
+            fill(out, table, picks)
+            return out
+        try:
+            fill(out, table, picks)
+        except IndexError:
+            pass
+        return out
+
+    picks = np.arange(300 * 300).reshape(300, 300) % 7
+    picks[20, 5] = 7 if is_caught else -7
+    with framefuse.config.patch(num_threads=3):
+        check(f, np.arange(7.0), picks)
+    assert not is_caught or "parallel_framed(" not in generated() or "= ff_save(" in generated()
+    assert is_caught or ("->parallel_framed(" in generated() and "= ff_save(" not in generated())

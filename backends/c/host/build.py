@@ -33,7 +33,7 @@ def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, .
     simplify(planned, graph)
     interchange_loops(planned)
     share_out_rows(planned)
-    program = Program(planned, timed=logs.listener() is not None)
+    program = Program(planned, graph, timed=logs.listener() is not None)
     nodes.write_entry(program)
     units = program.units(cpu.usable_cores())
     logs.log("output_code", "%s:\n%s", graph.name, "\n".join(units))

@@ -8,7 +8,7 @@ from framefuse.backends.c.host import control, costs, dependence, nests, passes
 from framefuse.backends.c.host.assumptions import Assumptions, strongest
 from framefuse.backends.c.host.writer import INDEX, Mode, Writer, declaration
 from framefuse.backends.plan import ops as plan_ops
-from framefuse.graph import sizes
+from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.sizes import Size
 from framefuse.graph.types import ArrayType, contiguous_strides
@@ -44,7 +44,8 @@ def write_loop(out: Writer, loop: Node) -> None:
         _write_shared(out, loop, sharing)
         return
     results = control.declare(out, loop.results)
-    with out.block():
+    polled = out.mode.polled_loop or (loop if "substitutes" in loop.kwargs else None)
+    with out.block(polled_loop=polled):
         carried = control.declare(out, loop.region.params[1:])
         dying = lifetimes.before[loop] - lifetimes.at_label[loop.label]
         control.transfer(out, loop.args[1:], carried, dying)
@@ -95,11 +96,24 @@ def _plan_sharing(out: Writer, loop: Node) -> _Sharing | None:
     if independence is None:
         return _in_order(loop, "one pass may write an element that another pass uses")
     checks = {node for node in nodes if node.on_error} - assumed.settled
-    saved = independence.written if checks else None
+    saved = tuple(a for a in independence.written if _is_seen(out, a, loop)) if checks else None
     surplus = work - _LEAST_SHARED_WORK - _COPY_COST * sum(array.type.size for array in saved or ())
     if not all(map(_is_dense, saved or ())) or not _may_reach(out, surplus):
         return None
     return _Sharing(assumed, independence, saved, surplus)
+
+
+def _is_seen(out: Writer, array: Value, loop: Node) -> bool:
+    """Whether anything could tell that passes after a failed one have written to it."""
+    program = out.program
+    may_alias, made = program.aliases.may_alias, program.producers.get(array)
+    if program.has_handlers or made is None or made.op is not ops.EMPTY:
+        return True
+    calls = (node for node in program.graph.nodes if node.op is ops.CALL)
+    accesses = dependence.accesses(loop, program.lifetimes.views)
+    seen = [value for call in calls for value in call.operands()]
+    seen += [access.array for access in accesses if not access.writes]
+    return any(may_alias(array, value) for value in seen)
 
 
 def _in_order(loop: Node, reason: str) -> _Sharing | None:
@@ -159,7 +173,9 @@ def _define_task(out: Writer, loop: Node, assumed: Assumptions) -> tuple[str, in
     """Its name, the passes that a chunk is a multiple of, and the variables that it needs."""
     assert loop.region is not None
     name, task = out.program.fresh("task"), Writer(out.program, out.write_node, parent=out)
-    task.mode = Mode(assumed=assumed, in_task=True, may_share=False)
+    task.mode = Mode(
+        assumed=assumed, in_task=True, may_share=False, polled_loop=out.mode.polled_loop
+    )
     task.define(
         loop.region.params[0], "ff_share(shared->passes, shared->grain, shared->chunks, chunk)"
     )

@@ -273,6 +273,22 @@ def _write_body(out: Writer, loop: Node, landing: Landing) -> None:
     lifetimes, label = out.program.lifetimes, out.program.fresh("next")
     carried = (value for value in landing.values if value in lifetimes.held)
     with out.block(in_loop=True):
+        if out.mode.polled_loop is loop:
+            _poll_with_substitutes(out, loop)
         out.scope[loop.label] = attrs.evolve(landing, label=label)
         out.region(loop.region, lifetimes.at_label[loop.label].union(carried))
     out.line(f"{label}:;")
+
+
+def _poll_with_substitutes(out: Writer, loop: Node) -> None:
+    """After Ctrl-C the user's arrays must hold the passes that were done."""
+    lifetimes = out.program.lifetimes
+    with out.block("if (FF_RARELY(fuel < 0) && ff_refuel(frame, &fuel))"):
+        for each in loop.kwargs["substitutes"]:
+            owner, kind = lifetimes.owner(each.original), each.original.type
+            is_gone = owner in lifetimes.held and owner not in lifetimes.at_label[loop.label]
+            if out.knows(each.original) and not is_gone:
+                span = out.size(kind.size * kind.dtype.itemsize)
+                target, source = out.name(each.original), out.name(each.carried)
+                out.line(f"__builtin_memmove({target}, {source}, {span});")
+        out.line("return FF_FAILED;")

@@ -47,6 +47,7 @@ class Mode:
     in_task: on the pool, where Python is out of reach and a failure only returns.
     may_share: loops may go to the pool.
     plain: this version hardly ever runs, so its loops are not worth optimising.
+    polled_loop: a loop around this code, between whose passes all polling is done.
     """
 
     assumed: Assumptions | None = None
@@ -57,6 +58,7 @@ class Mode:
     in_task: bool = False
     may_share: bool = True
     plain: bool = False
+    polled_loop: Node | None = None
 
 
 class Writer:
@@ -199,6 +201,9 @@ class Writer:
 
     def spend(self, work: str, before_polling: str = "") -> None:
         """Count work, and poll when enough has been done."""
+        if self.mode.polled_loop is not None:
+            self.line(f"fuel -= {work};")
+            return
         poll = "if (ff_refuel(frame, &fuel)) return FF_FAILED;"
         self.line(f"if (FF_RARELY((fuel -= {work}) < 0)) {{ {before_polling}{poll} }}")
 

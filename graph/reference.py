@@ -277,6 +277,11 @@ class Interpreter:
     def _size(self, node: Node, size: Size) -> int:
         return self.size(size)
 
+    def _float_to_int(self, node: Node, x: float) -> int:
+        if not -(2.0**63) <= x < 2.0**63:
+            raise CheckFailed
+        return int(x)
+
     def _check(self, node: Node, condition: Any) -> None:
         if isinstance(condition, Condition):
             condition = Condition(self.size(condition.size), condition.relation).truth()

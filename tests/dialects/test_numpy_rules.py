@@ -17,6 +17,7 @@ from expansions import check_row
 
 import framefuse
 from framefuse.tracer.dialects.numpy import catalogue
+from framefuse.tracer.dialects.numpy.terms import NUMPY_VERSION
 
 SHAPES = {
     **dict.fromkeys("vw", (6,)),
@@ -106,6 +107,8 @@ def check_variants(row, *, lowered):
 
 @pytest.mark.parametrize("row", rows("lowered.txt"))
 def test_lowered(row):
+    if row.startswith("a < 300") and NUMPY_VERSION < (2, 2):
+        pytest.skip("NumPy itself can crash, comparing strided bytes with an int out of range")
     check_variants(row, lowered=True)
 
 

@@ -149,6 +149,18 @@ ARRAYS = _forms(
         np.gradient({array}, axis={axis})
         np.fft.fftshift({array})
     """,
+    editing="""
+        np.delete({array}, {integer}<|, axis={axis}>)
+        np.insert({array}, {integer}, {scalar}<|, axis={axis}>)
+        np.ediff1d({array}<|, to_begin={scalar}|, {short}>)
+        np.choose({integers}, [{operand}, {operand}, {operand}], mode="<wrap|clip|raise>")
+        np.ravel_multi_index(({integers}, {it} // 3), (<5|200>, {small}), mode="<wrap|clip>")
+        np.unravel_index({integers} % 24, (2, 3, 4))[<0|1|2>]
+        np.histogram({array}, <3|10|{small}|[-2, 0, 1, 5]><|, (-2, 3)|, (0, 2.5), True>)[<0|0|1>]
+        np.histogram2d({short}, {alike}, {small}<|, [(-2, 3), (0, 1.5)]>)[0]
+        np.vander({short}.real, <2|4>)
+        np.polynomial.polynomial.polyval({array}.real, {short}[:3].real)
+    """,
     products="""
         ({array} @ {factor})
         np.dot({array}, {factor})

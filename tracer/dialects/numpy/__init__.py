@@ -7,7 +7,9 @@ programs over `terms`, and importing their modules enters them in the tables of 
 from framefuse.tracer.dialects.numpy import (  # noqa: F401
     attributes,
     creation,
+    editing,
     einsum,
+    histograms,
     indexing,
     neighbours,
     operators,

@@ -281,6 +281,17 @@ def diag_indices(xp: Namespace, n: Any, ndim: Any = 2) -> tuple[Term, ...]:
     return (xp.arange(n),) * xp.static(ndim)
 
 
+@expands("diag_indices_from")
+def diag_indices_from(xp: Namespace, arr: Any) -> tuple[Term, ...]:
+    x = xp.ndarray(arr)
+    if x.ndim < 2:
+        raise NoRule("not a matrix")
+    return diag_indices(xp, functools.reduce(xp.match, x.shape), x.ndim)
+
+
+expands("diagflat")(lambda xp, v, k=0: diag(xp, xp.ravel(v), k))
+
+
 @expands("fill_diagonal")
 def fill_diagonal(xp: Namespace, a: Any, val: Any) -> None:
     target, value = writable(a), xp.term(val)

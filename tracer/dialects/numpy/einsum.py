@@ -22,6 +22,7 @@ from framefuse.tracer.dialects.numpy.ufuncs import arranged
 Labels = Sequence[Any]
 Labelled = tuple[Term, Labels]
 
+_FEW_TERMS = 4  # a sum of these is fused anyway, so the copies that make matrices are not repaid
 _MAX_REHEARSED = 1 << 20  # elements of a stand-in
 
 
@@ -72,7 +73,9 @@ def _contract(a: Term, left: Labels, b: Term, right: Labels, kept: set[Any]) -> 
         groups[a.shape[axis] != 1, b.shape[axis] != 1, label in kept].append(axis)
     batch, summed = groups[True, True, True], groups[True, True, False]
     rows, columns = groups[True, False, True], groups[False, True, True]
-    if rows and columns and summed and len(batch + summed + rows + columns) == len(everything):
+    terms = sizes.product(a.shape[k] for k in summed)
+    is_long = type(terms) is not int or terms > _FEW_TERMS
+    if rows and columns and is_long and len(batch + summed + rows + columns) == len(everything):
         shape = [a.shape[k] for k in batch + rows] + [b.shape[k] for k in columns]
         product = grouped(a, batch, rows + columns, summed) @ grouped(
             b, batch, summed + rows, columns

@@ -188,8 +188,11 @@ def is_dense(x: Term, order: Order | None = None) -> bool:
     return True
 
 
-def reshaped_strides(x: Term, shape: Sequence[Size]) -> Sequence[Size] | None:
-    """Strides that show the elements of `x`, in C order, under `shape`; None if it takes a copy."""
+def reshaped_strides(x: Term, shape: Sequence[Size], *, asks: bool = True) -> Sequence[Size] | None:
+    """Strides that show the elements of `x`, in C order, under `shape`; None if it takes a copy.
+
+    Unless it `asks` about the lengths, that is also the answer wherever they would decide.
+    """
     xp = x.xp
     runs: list[tuple[Size, Size]] = []  # evenly spaced stretches, fastest first: length and stride
     for length, stride in zip(reversed(x.shape), reversed(x.strides), strict=True):
@@ -198,7 +201,7 @@ def reshaped_strides(x: Term, shape: Sequence[Size]) -> Sequence[Size] | None:
         elif length != 1:
             runs.append((length, stride))
     strides = _fit(runs, shape, lambda a, b: a == b)
-    if strides is not None:
+    if strides is not None or not asks:
         return strides
     if is_dense(x) or xp.same(x.size, 0, expect=False):
         return contiguous_strides(shape)

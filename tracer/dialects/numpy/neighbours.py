@@ -8,7 +8,7 @@ from typing import Any
 
 from framefuse.graph import sizes
 from framefuse.graph.builder import NoRule
-from framefuse.tracer.dialects.numpy import layout
+from framefuse.tracer.dialects.numpy import layout, views
 from framefuse.tracer.dialects.numpy.registry import expands
 from framefuse.tracer.dialects.numpy.terms import BOOL, FLOAT64, Namespace, Term
 from framefuse.tracer.dialects.numpy.ufuncs import arranged
@@ -33,6 +33,16 @@ def diff(
     for _ in range(n):
         x = difference(x.along(axis, slice(1, None)), x.along(axis, slice(-1)))
     return x
+
+
+@expands("ediff1d")
+def ediff1d(xp: Namespace, ary: Any, to_end: Any = None, to_begin: Any = None) -> Term:
+    x = views.flat(xp.ndarray(ary))
+    before, after = ([] if end is None else [xp.strong(end)] for end in (to_begin, to_end))
+    parts = [*before, x[1:] - x[:-1], *after]
+    if len(parts) == 1:
+        return parts[0]
+    return xp.concatenate([views.flat(part) for part in parts], dtype=x.dtype)
 
 
 @expands("gradient")

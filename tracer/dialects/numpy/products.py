@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +12,14 @@ import numpy as np
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.builder import NoRule, WouldRaise
+from framefuse.graph.types import PYTHON_SCALARS
 from framefuse.tracer.dialects.numpy import layout, views
 from framefuse.tracer.dialects.numpy.broadcasting import broadcast_shapes, deliver, fit
 from framefuse.tracer.dialects.numpy.registry import expands
-from framefuse.tracer.dialects.numpy.terms import FLOAT16, Namespace, Term
+from framefuse.tracer.dialects.numpy.terms import FLOAT16, FLOAT64, INT64, Namespace, Term
 from framefuse.tracer.dialects.numpy.ufuncs import arranged
+
+_MAX_DEGREE = 32  # of a power or a polynomial that is written out
 
 
 def _product(a: Term, b: Term, *, keep_order: bool) -> Term:
@@ -155,15 +161,66 @@ def tensordot(xp: Namespace, a: Any, b: Any, axes: Any = 2) -> Term:
 def grouped(x: Term, *groups: Sequence[int]) -> Term:
     """With each group of axes merged into one."""
     shape = [sizes.product(x.shape[k] for k in group) for group in groups]
-    return x.xp.reshape(x.permute([k for group in groups for k in group]), shape)
+    x = x.permute([k for group in groups for k in group])
+    # A check on a length from the data could fail, and a copy is never wrong.
+    from_data = any(sizes.hint(n) is None for n in x.shape)
+    if from_data and layout.reshaped_strides(x, shape, asks=False) is None:
+        x = x.copy()
+    return x.xp.reshape(x, shape)
+
+
+@expands("linalg.matrix_power")
+def matrix_power(xp: Namespace, a: Any, n: Any) -> Term:
+    x = xp.ndarray(a)
+    if x.ndim != 2 or type(n) is not int or not 1 < n <= _MAX_DEGREE:
+        raise NoRule("not a small constant power of one matrix")
+    xp.match(*x.shape)
+    if n == 3:
+        return x @ x @ x
+    squares = itertools.accumulate(range(n.bit_length() - 1), lambda z, _: z @ z, initial=x)
+    return functools.reduce(operator.matmul, (z for k, z in enumerate(squares) if n >> k & 1))
+
+
+@expands("linalg.multi_dot")
+def multi_dot(xp: Namespace, arrays: Any) -> Term:
+    if type(arrays) not in (list, tuple) or [xp.ndim(x) for x in arrays] != [2, 2, 2]:
+        raise NoRule("not three matrices")
+    a, b, c = map(xp.ndarray, arrays)
+    (i, j), (k, m) = a.shape, c.shape
+    if len({x.dtype for x in (a, b, c)}) > 1 or a.dtype == FLOAT16:
+        raise NoRule("the order of the products would show")
+    is_left_cheaper = sizes.estimate(i * k * (j + m)) < sizes.estimate(j * m * (i + k))
+    return a @ b @ c if is_left_cheaper else a @ (b @ c)
+
+
+def _coefficients(xp: Namespace, given: Any) -> list[Term]:
+    p = xp.ndarray(given)
+    if p.ndim != 1 or not isinstance(p.shape[0], int) or not 0 < p.shape[0] <= _MAX_DEGREE:
+        raise NoRule("a polynomial of high or unknown degree")
+    return [p[k] for k in range(p.shape[0])]
 
 
 @expands("polyval")
 def polyval(xp: Namespace, p: Any, x: Any) -> Term:
-    p, x = xp.ndarray(p), xp.strong(x)
-    if p.ndim != 1 or not isinstance(p.shape[0], int) or not 0 < p.shape[0] <= 32:
-        raise NoRule("a polynomial of high or unknown degree")
-    total = xp.zeros_like(x)
-    for k in range(p.shape[0]):
-        total = total * x + p[k]
-    return total
+    coefficients, x = _coefficients(xp, p), xp.strong(x)
+    return functools.reduce(lambda total, c: total * x + c, coefficients, xp.zeros_like(x))
+
+
+@expands("polynomial.polynomial.polyval")
+def rising_polyval(xp: Namespace, x: Any, c: Any) -> Term:
+    x, (*lower, top) = xp.term(x), _coefficients(xp, c)
+    if top.dtype.kind in "biu":
+        *lower, top = (each.to(FLOAT64) for each in (*lower, top))
+    if x.cls in PYTHON_SCALARS or (x.is_array and not x.ndim):
+        raise NoRule("Python's own arithmetic, or no axes")
+    return functools.reduce(lambda total, c: c + total * x, reversed(lower), top + x * 0)
+
+
+@expands("vander")
+def vander(xp: Namespace, x: Any, N: Any = None, increasing: Any = False) -> Term:
+    x = xp.ndarray(x)
+    if x.ndim != 1 or type(N) is not int or not 1 < N <= _MAX_DEGREE:
+        raise NoRule("not a few powers of a vector")
+    x = x.to(np.promote_types(x.dtype, INT64))
+    powers = [xp.ones_like(x), *itertools.accumulate([x] * (N - 1), operator.mul)]
+    return arranged(xp.stack(powers if increasing else powers[::-1], 1), range(2))

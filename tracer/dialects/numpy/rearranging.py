@@ -366,6 +366,7 @@ def compress(xp: Namespace, condition: Any, a: Any, axis: Any = None) -> Term:
     return arranged(x.along(axis, mask.to(BOOL)), range(x.ndim))
 
 
+expands("ndarray.compress")(lambda xp, a, condition, axis=None: compress(xp, condition, a, axis))
 expands("extract")(lambda xp, condition, arr: compress(xp, xp.ravel(condition), arr))
 
 
@@ -377,15 +378,6 @@ def putmask(xp: Namespace, a: Any, /, mask: Any, values: Any) -> None:
     if xp.common_dtype(target, values) != target.dtype:
         raise NoRule("values of a wider dtype")
     xp.copyto(target, values, where=mask.to(BOOL))
-
-
-@expands("unravel_index")
-def unravel_index(xp: Namespace, indices: Any, shape: Any) -> tuple[Term, ...]:
-    position, lengths = _positions(xp, indices).to(INT64), xp.lengths(shape)
-    if position.ndim or not lengths:
-        raise NoRule("the results are interleaved in one array")
-    xp.assume((position >= 0) & (position < sizes.product(lengths)))
-    return tuple(position // sizes.product(lengths[k + 1 :]) % n for k, n in enumerate(lengths))
 
 
 @expands("ix_")

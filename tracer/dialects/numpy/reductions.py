@@ -84,6 +84,12 @@ def accumulator(xp: Namespace, ufunc: np.ufunc, x: Term, dtype: Any, out: Any) -
     return xp.dtype(loop[0])
 
 
+def refuse_reversed(xp: Namespace, out: Any) -> None:
+    """NumPy 2.0 starts a reduction with no identity at the wrong end of such an `out`."""
+    for stride in writable(out).strides if out is not None else ():
+        xp.assume(sizes.at_most(0, stride))
+
+
 def reduce(
     ufunc: np.ufunc,
     xp: Namespace,
@@ -116,6 +122,7 @@ def reduce(
         neutral = start if ufunc.identity is None else np.array(ufunc.identity).astype(dtype)[()]
         x = choose(xp, fit(ufuncs.mask_argument(xp, where), x.shape), x, neutral)
     if ufunc.identity is None:
+        refuse_reversed(xp, out)
         nonempty = sizes.less(0, sizes.product(x.shape[k] for k in axes))
         (xp.require if start is None else xp.assume)(nonempty)
     if dtype == FLOAT16 and ufunc in (np.add, np.multiply):

@@ -19,7 +19,8 @@ from framefuse.tracer.dialects.numpy.ufuncs import arranged
 
 _MAX_HALVINGS = 16  # a longer table misses the cache, and then NumPy's search is as fast
 # NumPy starts each search where the last ended, which wins on more knots if the keys are in order.
-_MAX_KNOTS = 127
+# They are when a signal is resampled. Far more keys than knots suggest a look-up table instead.
+_MAX_KNOTS, _KEYS_PER_ENTRY = 127, 32
 _MAX_CANDIDATES = 16  # of `isin`, which compares with each
 
 
@@ -49,7 +50,7 @@ def _at(table: Term, position: Term) -> Term:
     return gather(table, position.shape, [position])
 
 
-def _search(table: Term, keys: Term, *, right: bool) -> Term:
+def search(table: Term, keys: Term, *, right: bool) -> Term:
     """A binary search with no branch, for a table that the caller has checked to be in order."""
     xp, length = table.xp, table.size
     halvings = int(sizes.estimate(length)).bit_length()
@@ -64,7 +65,7 @@ def _search(table: Term, keys: Term, *, right: bool) -> Term:
     return arranged(found, range(found.ndim))
 
 
-def _table_and_keys(xp: Namespace, table: Any, keys: Any, dtype: Any = None) -> tuple[Term, Term]:
+def table_and_keys(xp: Namespace, table: Any, keys: Any, dtype: Any = None) -> tuple[Term, Term]:
     table, keys = xp.ndarray(table), xp.ndarray(keys)
     if {table.dtype.kind, keys.dtype.kind} - set("iuf") or xp.library != "numpy":
         raise NoRule("not real numbers")
@@ -80,9 +81,9 @@ def _table_and_keys(xp: Namespace, table: Any, keys: Any, dtype: Any = None) -> 
 def searchsorted(xp: Namespace, a: Any, v: Any, side: Any = "left") -> Term:
     if side not in ("left", "right"):
         raise NoRule("an unusual side")
-    table, keys = _table_and_keys(xp, a, v)
+    table, keys = table_and_keys(xp, a, v)
     xp.assume(table[:-1] <= table[1:])
-    return _search(table, keys, right=side == "right")
+    return search(table, keys, right=side == "right")
 
 
 @expands("digitize")
@@ -92,8 +93,9 @@ def digitize(xp: Namespace, x: Any, bins: Any, right: Any = False) -> Term:
 
 @expands("interp")
 def interp(space: Namespace, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Term:
-    knots, keys = _table_and_keys(space, xp, x, FLOAT64)
-    space.assume(sizes.at_most(knots.size, _MAX_KNOTS))
+    knots, keys = table_and_keys(space, xp, x, FLOAT64)
+    if sizes.estimate(keys.size) < _KEYS_PER_ENTRY * sizes.estimate(knots.size):
+        space.assume(sizes.at_most(knots.size, _MAX_KNOTS))
     values = space.ndarray(fp)
     ends = [space.term(end) for end in (left, right) if end is not None]
     if values.ndim != 1 or any(v.dtype.kind == "c" for v in (values, *ends)):
@@ -107,7 +109,7 @@ def interp(space: Namespace, x: Any, xp: Any, fp: Any, left: Any = None, right: 
     widths, rises = (v[1:] - v[:-1] for v in tame)
     space.assume((widths > 1e-100) & ~space.isnan(rises))
     inside = space.clip(keys, knots[0], knots[-1])
-    piece = space.minimum(_search(knots, inside, right=True), knots.size - 1) - 1
+    piece = space.minimum(search(knots, inside, right=True), knots.size - 1) - 1
     offset, start = inside - _at(knots, piece), _at(values, piece)
     between = choose(
         space, space.equal(offset, 0), start, _at(rises / widths, piece) * offset + start

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from framefuse.graph import ops, sizes
+from framefuse.graph import sizes
 from framefuse.graph.builder import NoRule, WouldRaise
 from framefuse.tracer.dialects.numpy import views
 from framefuse.tracer.dialects.numpy.broadcasting import choose, deliver, fit, stretch
-from framefuse.tracer.dialects.numpy.indexing import Selection, gather, scatter
 from framefuse.tracer.dialects.numpy.reductions import ABSENT, reduce, reduced_shape, reduction_axes
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, expands
 from framefuse.tracer.dialects.numpy.terms import (
@@ -141,12 +140,24 @@ def average(
     return xp.sum(x.to(dtype) * weights, axis, keepdims=keepdims) / scale
 
 
-@expands("cov")
-def cov(xp: Namespace, m: Any, *, rowvar: Any = True, bias: Any = False, ddof: Any = None) -> Term:
-    x = xp.ndarray(m)
-    if x.ndim != 2 or x.dtype.kind == "c":
+def _variables(xp: Namespace, table: Any, rowvar: Any) -> Term:
+    """With a row for each variable."""
+    x = xp.ndarray(table)
+    if x.ndim not in (1, 2) or x.dtype.kind == "c":
         raise NoRule("not a real table")
-    x = x.to(FLOAT64) if rowvar else xp.transpose(x.to(FLOAT64))
+    if x.ndim == 1 or rowvar:
+        return xp.atleast_2d(x.to(FLOAT64))
+    xp.assume(sizes.less(1, x.shape[0]))  # versions of NumPy differ on a single row
+    return xp.transpose(x.to(FLOAT64))
+
+
+@expands("cov")
+def cov(
+    xp: Namespace, m: Any, y: Any = None, *, rowvar: Any = True, bias: Any = False, ddof: Any = None
+) -> Term:
+    x = _variables(xp, m, rowvar)
+    if y is not None:
+        x = xp.concatenate([x, _variables(xp, y, rowvar)])
     freedom = x.shape[1] - (xp.static(ddof) if ddof is not None else 0 if bias else 1)
     xp.assume(sizes.less(0, freedom))
     xp.assume(sizes.less(1, x.shape[0]))  # or the result loses its axes
@@ -155,43 +166,10 @@ def cov(xp: Namespace, m: Any, *, rowvar: Any = True, bias: Any = False, ddof: A
 
 
 @expands("corrcoef")
-def corrcoef(xp: Namespace, x: Any, *, rowvar: Any = True) -> Term:
-    covariance = cov(xp, x, rowvar=rowvar)
+def corrcoef(xp: Namespace, x: Any, y: Any = None, *, rowvar: Any = True) -> Term:
+    covariance = cov(xp, x, y, rowvar=rowvar)
     deviation = xp.sqrt(xp.diagonal(covariance))
     return xp.clip(covariance / deviation[:, None] / deviation, -1, 1)
-
-
-@expands("histogram")
-def histogram(
-    xp: Namespace, a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
-) -> tuple[Term, Term]:
-    x, count = views.flat(xp.ndarray(a)), xp.integer(bins)
-    weights = None if weights is None else xp.ndarray(weights)
-    like_x = weights is None or (weights.dtype, weights.shape) == (FLOAT64, xp.shape(a))
-    if x.dtype != FLOAT64 or not like_x or xp.library == "cupy":
-        raise NoRule("not doubles")
-    xp.assume(sizes.less(0, count))
-    xp.assume(sizes.less(0, x.size))
-    ends = (xp.min(x), xp.max(x)) if range is None else range
-    if type(ends) not in (tuple, list) or [xp.ndim(end) for end in ends] != [0, 0]:
-        raise NoRule("not a pair of numbers")
-    if any(not end.is_weak and end.dtype != FLOAT64 for end in map(xp.term, ends)):
-        raise NoRule("a range in another precision")
-    low, high = (xp.term(end).to(FLOAT64) for end in ends)
-    xp.assume(xp.isfinite(low) & xp.isfinite(high) & (low < high))
-    edges = xp.linspace(low, high, count + 1)
-    xp.assume(edges[:-1] < edges[1:])
-    amounts = xp.strong(1) if weights is None else views.flat(weights)
-    if range is not None:
-        inside = (x >= low) & (x <= high)
-        x, amounts = choose(xp, inside, x, low), choose(xp, inside, amounts, 0)
-    # The estimate can be one bin out near an edge, so the edges have the last word.
-    slot = xp.minimum(((x - low) / (high - low) * count).to(INT64), count - 1)
-    slot = slot - (x < gather(edges, x.shape, [slot]))
-    slot = xp.minimum(slot + (x >= gather(edges, x.shape, [slot + 1])), count - 1)
-    totals, xp.silent = xp.zeros(count, amounts.dtype), weights is not None
-    scatter(totals, Selection(x.shape, [slot]), amounts, ops.OPS["add"])
-    return totals, edges
 
 
 @expands("count_nonzero")

@@ -51,6 +51,7 @@ def reduce_in_order(
     dtype = accumulator(xp, ufunc, x, dtype, out)
     if len(axes) != 1 or dtype == FLOAT16:
         raise NoRule("not one axis, or rounding that depends on NumPy's loops")
+    reductions.refuse_reversed(xp, out)
     (axis,) = axes
     order = layout.iteration_order([x], x.ndim)
     x = x.to(dtype)

@@ -27,13 +27,15 @@ _ADD = ops.OPS["add"]
 
 
 class Adjoint:
-    """The sum of `terms`, which nothing will change, and of `buffer` while that is current."""
+    """The sum of `terms`, which nothing will change, and of `buffer` while that is current, and of
+    `points`, which are gathered so that each element is updated once."""
 
     def __init__(self, xp: Emitter, dtype: DType, shape: Shape) -> None:
         self._xp, self.dtype, self.shape = xp, dtype, shape
         self.terms: list[Term] = []
         self.buffer: Term | None = None
         self.is_current = False
+        self.points: dict[tuple[Size, ...], Term] = {}  # there are none unless it is current
 
     @property
     def is_zero(self) -> bool:
@@ -41,6 +43,7 @@ class Adjoint:
 
     def total(self) -> Term:
         """It may be the buffer itself."""
+        self._add_points()
         summands = [self.buffer, *self.terms] if self.is_current else self.terms
         if not summands:
             return self._xp.zero(self.dtype).stretch(self.shape)
@@ -49,10 +52,22 @@ class Adjoint:
         return self.terms[0] if self.terms else self.buffer  # type: ignore[return-value]
 
     def replace(self, total: Term | None) -> None:
-        self.terms, self.is_current = [] if total is None else [total], False
+        self.terms, self.is_current, self.points = [] if total is None else [total], False, {}
+
+    def add_at(self, index: tuple[Size, ...], g: Term) -> None:
+        if not self.is_current:
+            self.settled()
+        self.points[index] = self.points[index] + g if index in self.points else g
+
+    def _add_points(self) -> None:
+        points, self.points = self.points, {}
+        for index, g in points.items():
+            assert self.buffer is not None
+            self.buffer.store(index, self.buffer.element(index) + g)
 
     def settled(self) -> Term:
         """The buffer, holding all of it. Once there is a buffer, it is always the same one."""
+        self._add_points()
         if self.buffer is None:
             self.buffer = self.total().copy()
         elif self.terms or not self.is_current:
@@ -146,10 +161,11 @@ class Adjoints:
             box, inverse = found
             adjoint.terms.append(_framed(g.view(inverse.shape, inverse.index), box, adjoint.shape))
             return
-        buffer = adjoint.to_add_to()
         if not window.shape:
-            buffer.store(window.index, buffer.element(window.index) + g)
-        elif window.is_affine and window.is_one_to_one:
+            adjoint.add_at(tuple(window.index), g)
+            return
+        buffer = adjoint.to_add_to()
+        if window.is_affine and window.is_one_to_one:
             target = buffer.view(window.shape, window.index)
             target.assign(target + g)
         else:

@@ -9,15 +9,15 @@ import attrs
 from framefuse.graph import ops
 from framefuse.graph.autodiff import rules
 from framefuse.graph.autodiff.errors import NotDifferentiable
+from framefuse.graph.autodiff.preparation import prepare
 from framefuse.graph.autodiff.program import Program, symbols_bound_by, walk
 from framefuse.graph.autodiff.reverse import Reversal
-from framefuse.graph.autodiff.sharing import Sharing
 from framefuse.graph.autodiff.steps import Refusal, handler_like, wrap_primitives
-from framefuse.graph.autodiff.sweep import NameOf, Sweep
-from framefuse.graph.autodiff.terms import Emitter, Term, Zeros
+from framefuse.graph.autodiff.sweep import NameOf
+from framefuse.graph.autodiff.terms import Term, Zeros
 from framefuse.graph.ir import Graph, Node, Region, Value, leaves
 from framefuse.graph.sizes import Expr, Symbol, symbols
-from framefuse.graph.types import ArrayType, ObjectType
+from framefuse.graph.types import ArrayType
 
 Route = list[tuple[Region, int]]  # a node's place and those of the nodes around it, outermost first
 
@@ -57,18 +57,15 @@ def backward(
     the given ones and a cotangent for each of their outputs."""
     end = Node(ops.EXIT, tuple(cotangents))
     program = Program([*primitives, end], inputs, set())
-    sweep = _sweep(program, list(cotangents), constants, lambda target: None, Zeros.PLAIN)
+    sweep = prepare(program, list(cotangents), constants, lambda target: None, Zeros.PLAIN)
     for output, cotangent in cotangents.items():
         sweep.adjoints.add(output, Term(sweep.xp, cotangent))
     Reversal(sweep).run(program.nodes)
     found = [sweep.adjoints.finish(value) for value in inputs]
     gradients = [None if g is None else g.copy().operand for g in found]
-    region = Region(nodes=[*primitives, *sweep.xp.nodes])
-    _insert(
-        region,
-        sweep.recorder.inserted | dict.fromkeys(sweep.xp.nodes[:1], sweep.recorder.inserted[end]),
-    )
-    return _needed(region.nodes, filter(None, gradients)), gradients
+    region = Region(nodes=[*program.nodes])
+    sweep.recorder.insert_into(region)
+    return _needed([*region.nodes[:-1], *sweep.xp.nodes], filter(None, gradients)), gradients
 
 
 def _needed(primitives: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
@@ -152,7 +149,7 @@ def _fulfil(graph: Graph, request: Node, name_of: NameOf) -> None:
     program = Program([*nodes, request], inputs, bound)
     outputs = [output] if isinstance(output, Value) else []
     zeros = Zeros.SMOOTH if request.call.target.is_nested else Zeros.ABSORBING  # type: ignore[union-attr]
-    sweep = _sweep(program, outputs, (), name_of, zeros)
+    sweep = prepare(program, outputs, (), name_of, zeros)
     xp = sweep.xp
     xp.location = request.location
     for value in outputs:
@@ -166,50 +163,5 @@ def _fulfil(graph: Graph, request: Node, name_of: NameOf) -> None:
         if node.call is not None and node.call.can_fail:
             node.on_error = handler_like(request)
     sweep.recorder.inserted[request] += xp.nodes
-    _insert(stretches[0][0], sweep.recorder.inserted)
+    sweep.recorder.insert_into(stretches[0][0])
     stretches[-1][0].nodes.remove(request)
-
-
-def _sweep(
-    program: Program,
-    outputs: Sequence[Value],
-    constants: Collection[Value],
-    name_of: NameOf,
-    zeros: Zeros,
-) -> Sweep:
-    values = [*program.inputs, *program.producer]
-    kinds = [value.type for value in values if isinstance(value.type, ArrayType)]
-    places = [(kind.library, kind.device) for kind in kinds if kind.library != "numpy"]
-    library, device = places[0] if places else ("numpy", "cpu")
-    xp = Emitter(library, device, zeros)
-    sharing = Sharing(program, lambda node: rules.has_fresh_results(node, name_of))
-    sweep = Sweep(program, sharing, xp, outputs, constants, name_of)
-    _check_writes(sweep)
-    rules.check_calls(sweep)
-    return sweep
-
-
-def _check_writes(sweep: Sweep) -> None:
-    program = sweep.program
-    for node, changed in sweep.sharing.changed.items():
-        for root in changed:
-            is_direct = root in node.writes or not isinstance(root.type, ObjectType)
-            if root not in program.birth and is_direct:
-                why = "it writes to an argument, or to another array that it did not make"
-                raise NotDifferentiable(why, node.location, "write to a copy")
-    for root, write in sweep.sharing.stale_reads.items():
-        if root in sweep.active:
-            why = (
-                "it writes to an array that a loop, a branch or a list has given a second name,"
-                " and then reads it by the other"
-            )
-            raise NotDifferentiable(why, write.location, "copy the array where it gets that name")
-
-
-def _insert(region: Region, inserted: Mapping[Node, list[Node]]) -> None:
-    nodes = []
-    for node in region.nodes:
-        if node.region is not None:
-            _insert(node.region, inserted)
-        nodes += [*inserted.get(node, ()), node]
-    region.nodes = nodes

@@ -15,12 +15,13 @@ from framefuse.graph.autodiff.errors import NotDifferentiable
 from framefuse.graph.autodiff.program import trips, walk
 from framefuse.graph.autodiff.rules import apply_rule
 from framefuse.graph.autodiff.rules.lists import shadow_of
+from framefuse.graph.autodiff.segments import segments_of
 from framefuse.graph.autodiff.sweep import Sweep
 from framefuse.graph.autodiff.tapes import Tape
 from framefuse.graph.autodiff.terms import BOOL as BOOL_DTYPE
 from framefuse.graph.autodiff.terms import INT64, Term
 from framefuse.graph.ir import Label, Node, Region, Value
-from framefuse.graph.sizes import Symbol
+from framefuse.graph.sizes import Size, Symbol
 from framefuse.graph.types import BOOL, INT, ArrayType, ObjectType, ScalarType, Type
 
 Arm = Callable[[], Sequence[Any]]  # emits backward code, and returns what it passes on
@@ -30,7 +31,8 @@ class Reversal:
     """Across a branch or a pass, the adjoint of an older array stays in its buffer, and that of an
     older scalar is passed along the jump."""
 
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, sweep: Sweep, *, is_segment: bool = False) -> None:
+        self._is_segment = is_segment
         self._sweep, self._xp, self._program = sweep, sweep.xp, sweep.program
         self._primals, self._adjoints = sweep.primals, sweep.adjoints
         # For each label, the adjoints of what its jumps define. One jump gets them, to keep.
@@ -151,7 +153,11 @@ class Reversal:
         initial = [g for param, g in zip(params, adjoints, strict=True) if param in carried]
         arrays, scalars = self._older(node.region.nodes, node)
         initial += self._departing(scalars)
-        count, last = self._passes(node)
+        segments = None if self._is_segment else segments_of(self._sweep, node, _reverse_segment)
+        if segments is None:
+            count, last = self._passes(node)
+        else:
+            count, last = self._count(segments.count), segments.count - 1
         new_symbols = self._program.bound_at[node.region.nodes[0]]
 
         def state() -> tuple[Value, ...]:
@@ -161,16 +167,23 @@ class Reversal:
         body = Region((Value(INT, Symbol(lower=0, upper=last)), *state()))
         loop = Node(ops.LOOP, (count, *initial), {}, state(), body, Label(), location=node.location)
         with primals.frame(body.nodes):
-            primals.count(counter, last - body.params[0].size)
+            position = last - body.params[0].size
             arriving = dict(zip(carried, body.params[1:]))
-            self._arriving[node.label] = [arriving.get(param) for param in params]
             self._pass_back(scalars, body.params[1 + len(carried) :])
-            self.run(node.region.nodes)
+            if segments is None:
+                primals.count(counter, position)
+                self._arriving[node.label] = [arriving.get(param) for param in params]
+                self.run(node.region.nodes)
+            else:
+                self._pass_back(carried, segments.reverse(position, arriving))
             self._jump(loop, self._departing(carried), arrays, scalars)
         xp.nodes.append(loop)
         starts = [start for param, start in zip(params, node.args[1:]) if param in carried]
         self._pass_back(scalars, loop.results[len(carried) :])
         self._pass_back(starts, loop.results[: len(carried)])
+
+    def _count(self, passes: Size) -> Any:
+        return passes if isinstance(passes, int) else self._xp.size_value(passes)
 
     def _passes(self, loop: Node) -> tuple[Any, Any]:
         """How many passes of a loop began, and the counter of the last."""
@@ -179,7 +192,7 @@ class Reversal:
         if not self._program.escapes(loop):
             count = self._primals.size(trips(loop))
             last = count - 1 if counter.upper is None else self._primals.size(counter.upper)
-            return count if isinstance(count, int) else xp.size_value(count), last
+            return self._count(count), last
         tape = self._record(loop, INT64, loop.args[0] or 0, lambda: xp.size_value(counter + 1))
         passes = xp.convert(self._primals.load(tape), INT)
         passes.size = Symbol(lower=0)
@@ -250,3 +263,7 @@ class Reversal:
                 term = g if isinstance(g, Term) else Term(self._xp, g)
                 is_array = isinstance(arg.type, ArrayType)
                 self._adjoints.add(arg, term.fit(self._primals.shape(arg)), is_given_up=is_array)
+
+
+def _reverse_segment(sweep: Sweep) -> None:
+    Reversal(sweep, is_segment=True).run(sweep.program.nodes)

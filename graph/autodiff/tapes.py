@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from framefuse.graph import ops, sizes
 from framefuse.graph.autodiff.program import Program, trips
 from framefuse.graph.autodiff.terms import DType, Emitter, Shape, Term
-from framefuse.graph.ir import Node, Value
+from framefuse.graph.ir import Node, Region, Value
 from framefuse.graph.sizes import AXES, Apply, Size, Symbol
 from framefuse.graph.types import BOOL, OBJECT, ScalarType, Type
 
@@ -38,6 +38,14 @@ class Recorder:
 
     def before(self, point: Node) -> contextlib.AbstractContextManager[None]:
         return self.xp.into(self.inserted[point])
+
+    def insert_into(self, region: Region) -> None:
+        nodes = []
+        for node in region.nodes:
+            if node.region is not None:
+                self.insert_into(node.region)
+            nodes += [*self.inserted.get(node, ()), node]
+        region.nodes = nodes
 
     def tape(self, point: Node, dtype: DType, shape: Shape | None = None) -> Tape:
         """For arrays of that shape, or else scalars, with one place for each visit to the point."""

@@ -11,9 +11,8 @@ from framefuse.runtime import cpu, diskcache
 from framefuse.runtime.errors import ToolchainError
 from framefuse.runtime.libraries import Library as Library
 
-# backends/c/kernels/machine.py says why AVX-512 is off.
-_THIS_CPU = "-march=native -mno-avx512f" if platform.machine() == "x86_64" else "-mcpu=native"
-_COMPILE = ("-pipe", "-fPIC", *_THIS_CPU.split())
+_THIS_CPU = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+_COMPILE = ("-pipe", "-fPIC", _THIS_CPU)
 _LINK = ("-shared", "-nostdlib")  # start-up files would take a third of a small build's time
 _LIBRARIES = ("-lm", "-lc", "-lgcc")
 _USUAL_COMPILERS = ("cc", "gcc", "clang")

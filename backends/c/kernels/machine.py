@@ -34,9 +34,7 @@ AVX512 = Machine(
 NEON = Machine("neon", frozenset(["asimd"]), 16)
 PORTABLE = Machine("portable", frozenset(), 16, picks_bytes=False, has_fma=False)
 
-# AVX512 goes first once the whole test suite has passed with it on such a processor. Until then
-# those run the AVX2 code, and runtime/toolchain.py keeps the compiler to that too.
-MACHINES = (AVX2, NEON, PORTABLE)
+MACHINES = (AVX512, AVX2, NEON, PORTABLE)  # the first that the processor can run is taken
 
 
 @functools.cache

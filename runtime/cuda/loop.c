@@ -11,7 +11,7 @@
 #define OPERATIONS(X)                                                                          \
     X(JUMP)                                                                                    \
     X(IF)       /* done if left is not zero */                                                 \
-    X(PASS)     /* answers signals and lets other threads run */                               \
+    X(PASS)     /* lets other threads run; not done if a signal handler raises the result */   \
     X(LEAVE)    /* returns the list `right` */                                                 \
     X(CALL)     /* left(*list right), on scalars of their own classes; not done on None */     \
     X(METHOD)   /* the method named left of the first in the list right, on plain numbers */   \
@@ -189,6 +189,16 @@ static bool on_integers(int operation, Register *result, char kind, int64_t a, i
     }
 }
 
+static PyObject *take_exception(void) {
+    PyObject *cls, *error, *traceback;
+    PyErr_Fetch(&cls, &error, &traceback);
+    PyErr_NormalizeException(&cls, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    Py_XDECREF(cls);
+    Py_XDECREF(traceback);
+    return error;
+}
+
 static PyObject *execute(Run *run, const Instruction *instructions, const int32_t *lists) {
     Register *registers = run->registers;
     unsigned passes = 0;
@@ -201,7 +211,8 @@ static PyObject *execute(Run *run, const Instruction *instructions, const int32_
         case IF: done = left.integer != 0; break;
         case PASS:
             if (++passes % PASSES_PER_TURN == 0) PyEval_RestoreThread(PyEval_SaveThread());
-            if (PyErr_CheckSignals() < 0) return NULL;
+            done = PyErr_CheckSignals() == 0;
+            if (!done && store(run, at->result, take_exception()) < 0) return NULL;
             break;
         case LEAVE: return gather(run, lists + at->right);
         case CALL:

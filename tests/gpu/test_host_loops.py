@@ -1,5 +1,6 @@
 """Loops over arrays run in native code, with Python's own arithmetic, exits and signals."""
 
+import contextlib
 import logging
 import math
 import signal
@@ -14,6 +15,7 @@ import framefuse
 machine = machines(*WITHOUT_GPU, *WITH_GPU)
 numpy_machine = machines("interpreter", "gpu numpy")
 cupy_machine = machines("simulated cupy", "gpu cupy")
+gpu = machines("gpu cupy")
 
 
 @pytest.fixture
@@ -142,6 +144,17 @@ def test_a_failure_leaves_the_passes_before_it(machine):
     assert np.array_equal(x.get() if machine.cupy else x, expected)
 
 
+@contextlib.contextmanager
+def interrupted_after(seconds):
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+            yield
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+
+
 def test_an_endless_loop_answers_signals(cupy_machine):
     def f(x, passes, odd):
         x += 1
@@ -151,11 +164,20 @@ def test_an_endless_loop_answers_signals(cupy_machine):
 
     compiled, x = cupy_machine.compile(f, dynamic=True), cupy_machine.place(ramp())
     compiled(x, 5, 2)
-    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
-            compiled(x, 2**60, 2)
-    finally:
-        signal.signal(signal.SIGVTALRM, before)
+    with interrupted_after(0.2):
+        compiled(x, 2**60, 2)
     assert framefuse.stats().graphs == 1 and x.get()[0] == 4
+
+
+def test_an_interrupted_stencil_leaves_its_passes_in_the_array(gpu):
+    def f(u, passes, count):
+        for _ in range(count):
+            u[1:-1] = np.maximum(u[:-2], u[2:]) + 1
+            passes += 1
+
+    compiled, start = gpu.compile(f, dynamic=True), (np.zeros(2_000_000), np.zeros(9))
+    compiled(*gpu.place(start), 100)
+    u, passes = gpu.place(start)
+    with interrupted_after(0.05):
+        compiled(u, passes, 10**12)
+    assert u.get()[1_000_000] == passes.get()[0] > 0

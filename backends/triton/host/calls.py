@@ -11,7 +11,7 @@ import numpy as np
 from framefuse.graph.types import ArrayType
 from framefuse.runtime.logs import log
 
-__all__ = ["agrees", "layout", "leave", "read", "wrap"]
+__all__ = ["agrees", "interrupt", "layout", "leave", "read", "wrap"]
 
 WORD = 16  # bytes for each scalar that a kernel returns
 
@@ -19,6 +19,13 @@ WORD = 16  # bytes for each scalar that a kernel returns
 def leave(queue: Any, resume: Callable[..., Any], *values: Any) -> Any:
     queue.flush()
     return resume(*values)
+
+
+def interrupt(error: BaseException, *stale: Any) -> None:
+    """After Ctrl-C the user's arrays must hold the passes that were done."""
+    for array, contents in zip(stale[::2], stale[1::2]):
+        array[...] = contents
+    raise error
 
 
 def read(queue: Any, buffer: Any, classes: tuple[Any, ...]) -> list[Any]:

@@ -38,11 +38,16 @@ def runs_natively(loop: Node) -> bool:
 
 
 class WayOut(NamedTuple):
-    """node: an exit, a jump, a primitive that has failed, or the loop when its passes are over."""
+    """node: an exit, a jump, a primitive that has failed, or the loop when its passes are over.
+
+    stale: not None if a signal handler has raised `error`. Each array that a loop has not kept up
+        to date is followed by the one that holds its contents.
+    """
 
     node: Node
     variables: Sequence[str]
     symbols: Mapping[Symbol, str]
+    stale: Sequence[Value] | None = None
 
 
 class LoopWriter:
@@ -64,6 +69,7 @@ class LoopWriter:
         self.ways: list[WayOut] = []
         self._queue = self._variable("queue", OBJECT)
         self._none = self._constant(None)
+        self._answers_signals = True
         self._node(loop)
         if not loop.ends_region:
             self._leave(loop, loop.results)
@@ -179,25 +185,42 @@ class LoopWriter:
         code.emit("JUMP", done=first)
         self._labels[node.label] = code.mark(Place()), carried
         self._method(code.unused, self._queue, "end_pass")
-        code.emit("PASS")
+        if answers_signals := self._answers_signals:
+            self._answer_signals(node)
         code.emit("ADD", passes, passes, self._constant(1, INT))
         code.mark(first)
         if trips is not None:
             is_over = self._compute("LESS_EQUAL", BOOL, self._operand(trips, INT), passes)
             code.emit("IF", left=is_over, done=over)
+        self._answers_signals &= "substitutes" not in node.kwargs
         self._body(node)
+        self._answers_signals = answers_signals
         code.mark(over)
         self._assign(node.results, carried)
         self._release(carried)
 
-    def _leave(self, node: Node, values: Sequence[Value]) -> None:
+    def _answer_signals(self, loop: Node) -> None:
+        assert loop.region is not None
+        calm, seen = Place(), self._live.at_label[loop.label]
+        self._code.emit("PASS", self._variable("error", OBJECT, is_set=True), done=calm)
+        stale = [
+            array
+            for each in loop.kwargs.get("substitutes", ())
+            if each.original in seen and each.carried in loop.region.params
+            for array in (each.original, each.carried)
+        ]
+        self._leave(loop, stale, is_interrupted=True)
+        self._code.mark(calm)
+
+    def _leave(self, node: Node, values: Sequence[Value], is_interrupted: bool = False) -> None:
         known = self._symbols.variables
         used = (s for value in values for size in value.sizes() for s in sizes.symbols(size))
         names = {*map(self._name, values), *(known[symbol] for symbol in used if symbol in known)}
+        names.update(["error"] * is_interrupted)
         own = [name for name in self._registers if name in names and name not in self.parameters]
         number = self._constant(len(self.ways), INT)
         self._code.emit("LEAVE", right=[number, *(self._registers[name] for name in own)])
-        self.ways.append(WayOut(node, own, dict(known)))
+        self.ways.append(WayOut(node, own, dict(known), values if is_interrupted else None))
 
     def _fail(self, node: Node) -> None:
         if node.on_error is not None:

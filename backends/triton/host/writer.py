@@ -172,9 +172,12 @@ class HostWriter(replay.Writer):
 
     def _go_on(self, way: WayOut) -> set[Label | None]:
         with self._symbols.scope(way.symbols):
-            if way.node.op in (ops.JUMP, ops.EXIT):
+            if way.stale is not None:
+                stale = "".join(f", {self._boxed(array)}" for array in way.stale)
+                self.line(f"return leave(queue, interrupt, error{stale})")
+            elif way.node.op in (ops.JUMP, ops.EXIT):
                 return self.node(way.node) or set()
-            if way.node.op is not ops.LOOP:
+            elif way.node.op is not ops.LOOP:
                 self.line(self._resume(way.node, "resume"))
         return set()
 

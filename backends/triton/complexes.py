@@ -6,6 +6,7 @@ A complex array is addressed as a real one with one more axis, of length 2.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,9 @@ class _Real:
     __sub__ = functools.partialmethod(apply, "subtract")
     __mul__ = functools.partialmethod(apply, "multiply")
     __truediv__ = functools.partialmethod(apply, "divide")
+    __neg__ = functools.partialmethod(apply, "negative")
+    __abs__ = functools.partialmethod(apply, "absolute")
+    __gt__ = functools.partialmethod(apply, "greater")
     __and__ = functools.partialmethod(apply, "logical_and")
     __or__ = functools.partialmethod(apply, "logical_or")
 
@@ -68,7 +72,7 @@ def _multiply(a: Any, b: Any, c: Any, d: Any) -> Any:
 
 def _divide(a: Any, b: Any, c: Any, d: Any) -> Any:
     """Smith's method, which scales by the larger part of the divisor."""
-    is_flat = c.apply("absolute").apply("greater_equal", d.apply("absolute"))
+    is_flat = abs(c).apply("greater_equal", abs(d))
     large, small = is_flat.pick(c, d), is_flat.pick(d, c)
     ratio = small / large
     scale = c.like(1) / (large + small * ratio)
@@ -80,7 +84,7 @@ def _divide(a: Any, b: Any, c: Any, d: Any) -> Any:
 
 def _divide_as_cupy(a: Any, b: Any, c: Any, d: Any) -> Any:
     """Scaled by the divisor's 1-norm, so a divisor of zero or infinity gives NaN."""
-    shrink = c.like(1) / (c.apply("absolute") + d.apply("absolute"))
+    shrink = c.like(1) / (abs(c) + abs(d))
     a, b, c, d = (part * shrink for part in (a, b, c, d))
     scale = c.like(1) / (c * c + d * d)
     return (a * c + b * d) * scale, (b * c - a * d) * scale
@@ -89,11 +93,62 @@ def _divide_as_cupy(a: Any, b: Any, c: Any, d: Any) -> Any:
 def _exp(a: Any, b: Any) -> Any:
     has_no_angle = a.apply("isinf") & b.apply("isfinite").apply("logical_not")
     angle = has_no_angle.pick(b.like(0), b)
-    is_large = a.apply("greater", _LARGE_EXPONENT)
+    is_large = a > _LARGE_EXPONENT
     first = is_large.pick(a * 0.5, a).apply("exp")
     second = is_large.pick(first, 1)
     real, imag = (first * angle.apply(name) * second for name in ("cos", "sin"))
     return real, b.apply("equal", 0).pick(b, imag)
+
+
+def _reciprocal(a: Any, b: Any) -> Any:
+    is_flat = abs(a).apply("greater_equal", abs(b))
+    large, small = is_flat.pick(a, b), is_flat.pick(b, a)
+    ratio = small / large
+    norm = large + small * ratio
+    return is_flat.pick(a.like(1), ratio) / norm, -is_flat.pick(ratio, 1) / norm
+
+
+def _sqrt(a: Any, b: Any) -> Any:
+    """Scaled by a square, so that the modulus neither overflows nor loses digits."""
+    root = ((abs(a) > 1) | (abs(b) > 1)).pick(a.like(0.5), 2.0**54)
+    x, y = (abs(part) * (root * root) for part in (a, b))
+    major = ((x + x.apply("hypot", y)) * 0.5).apply("sqrt") / root
+    minor = major.apply("equal", 0).pick(major, abs(b) / (major * 2))
+    is_left, is_endless = a.like(0) > a, b.apply("isinf")
+    real, imag = is_left.pick(minor, major), is_left.pick(major, minor).apply("copysign", b)
+    return is_endless.pick(abs(b), real), is_endless.pick(b, imag)
+
+
+def _log(a: Any, b: Any) -> Any:
+    """Near the unit circle the modulus is too coarse, and far from it it may be out of range."""
+    large, small = abs(a).apply("maximum", abs(b)), abs(a).apply("minimum", abs(b))
+    near = ((large - 1) * (large + 1) + small * small).apply("log1p") * 0.5
+    power = (large > 1e30).pick(a.like(-60), (a.like(1e-30) > large).pick(a.like(60), 0))
+    scale = power.apply("exp2")
+    far = (a * scale).apply("hypot", b * scale).apply("log") - power * math.log(2)
+    return ((large > 0.5) & (a.like(2) > large)).pick(near, far), b.apply("arctan2", a)
+
+
+def _hyperbolic(name: str, a: Any, factor: Any) -> Any:
+    """`sinh(a) * factor` or `cosh(a) * factor`, which overflows only if the product does."""
+    half = (abs(a) * 0.5).apply("exp")
+    signed = half.apply("copysign", a) if name == "sinh" else half
+    return (abs(a) > _LARGE_EXPONENT).pick(signed * 0.5 * factor * half, a.apply(name) * factor)
+
+
+def _sinh(a: Any, b: Any) -> Any:
+    real, imag = _hyperbolic("sinh", a, b.apply("cos")), _hyperbolic("cosh", a, b.apply("sin"))
+    has_no_angle = b.apply("isfinite").apply("logical_not")
+    real = (has_no_angle & a.apply("equal", 0)).pick(a, real)
+    return (has_no_angle & a.apply("isinf")).pick(abs(a), real), b.apply("equal", 0).pick(b, imag)
+
+
+def _cosh(a: Any, b: Any) -> Any:
+    real, imag = _hyperbolic("cosh", a, b.apply("cos")), _hyperbolic("sinh", a, b.apply("sin"))
+    has_no_angle = b.apply("isfinite").apply("logical_not")
+    imag = (has_no_angle & a.apply("equal", 0)).pick(abs(a), imag)
+    imag = b.apply("equal", 0).pick(b * a.like(1).apply("copysign", a), imag)
+    return (has_no_angle & a.apply("isinf")).pick(abs(a), real), imag
 
 
 # Each takes the parts of its operands, and gives a pair or one real term.
@@ -104,10 +159,17 @@ _FORMULAS: Mapping[str, Callable[..., Any]] = {
     "product": _multiply,
     "square": lambda a, b: _multiply(a, b, a, b),
     "divide": _divide,
+    "reciprocal": _reciprocal,
+    "sqrt": _sqrt,
     "exp": _exp,
-    "negative": lambda a, b: (a.apply("negative"), b.apply("negative")),
+    "log": _log,
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "sin": lambda a, b: _sinh(b, a)[::-1],
+    "cos": lambda a, b: _cosh(-b, a),
+    "negative": lambda a, b: (-a, -b),
     "positive": lambda a, b: (a, b),
-    "conjugate": lambda a, b: (a, b.apply("negative")),
+    "conjugate": lambda a, b: (a, -b),
     "absolute": lambda a, b: a.apply("hypot", b),
     "real": lambda a, b: a,
     "imag": lambda a, b: b,
@@ -119,7 +181,12 @@ _FORMULAS: Mapping[str, Callable[..., Any]] = {
     "isinf": lambda a, b: a.apply("isinf") | b.apply("isinf"),
     "isfinite": lambda a, b: a.apply("isfinite") & b.apply("isfinite"),
 }
-_DEPARTURES = {"cupy": {"divide": _divide_as_cupy}}
+_DEPARTURES = {
+    "cupy": {
+        "divide": _divide_as_cupy,
+        "reciprocal": lambda a, b: _divide_as_cupy(a.like(1), a.like(0), a, b),
+    }
+}
 
 
 def supports(op: ops.Op, dtypes: Sequence[np.dtype[Any]], result: np.dtype[Any]) -> bool:

@@ -127,6 +127,21 @@ _DEPARTURES: Mapping[str, Mapping[str, Row]] = {
     },
 }
 
+# Constant exponents that need no call to `pow`. No step overflows unless the result does.
+_INVERSE, _ROOT = "divide(like({0}, 1), {0})", "sqrt(as_base({0}))"
+_POWERS = {
+    -3: f"divide({_INVERSE}, {{0}} * {{0}})",
+    -2: f"divide({_INVERSE}, {{0}})",
+    -1.5: f"divide(tl.abs({_INVERSE}), {_ROOT})",
+    -1: _INVERSE,
+    -0.5: f"divide(like({{0}}, 1), {_ROOT})",
+    1: "{0}",
+    1.5: f"tl.abs({{0}}) * {_ROOT}",
+    2.5: f"{{0}} * {{0}} * {_ROOT}",
+    5: "({0} * {0}) * ({0} * {0}) * {0}",
+}
+_LONGEST_PRODUCT = 16  # of an integer by itself
+
 _KEEPS_HALF = {"where", "real", "imag", "positive", "conjugate"}
 
 
@@ -179,6 +194,14 @@ def expression(
         return template.format(*operands)
     text = template.format(*(f"{operand}.to(tl.float32)" for operand in operands))
     return f"({text}).to(tl.float16)" if result == _HALF else text
+
+
+def constant_power(base: str, exponent: np.generic) -> str | None:
+    """`base ** exponent` by plain arithmetic, where that is as accurate and far quicker."""
+    number = exponent.item()
+    if exponent.dtype.kind in "iu":
+        return " * ".join([base] * number) if 0 < number <= _LONGEST_PRODUCT else None
+    return _POWERS[number].format(base) if number in _POWERS and exponent.dtype != _HALF else None
 
 
 def cast(operand: str, source: DType, target: DType, library: str) -> str:

@@ -57,6 +57,12 @@ def sqrt(x):
 
 
 @jit
+def as_base(x):
+    """Under a fractional exponent, -0.0 and -inf count as positive."""
+    return tl.where((x == 0) | (x == float("-inf")), tl.abs(x), x)
+
+
+@jit
 def signbit(x):
     if x.dtype == tl.float32:
         return x.to(tl.int32, bitcast=True) < 0

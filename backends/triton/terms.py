@@ -270,7 +270,10 @@ class TermWriter:
             return self._derive(f"tl.where({', '.join(texts)})", *operands)
         assert isinstance(term, ir.Compute)
         dtypes = [operand.dtype for operand in term.operands]
-        text = elementwise.expression(term.op, texts, dtypes, term.dtype, self._library)
+        text = None
+        if term.op.name == "power" and isinstance(exponent := term.operands[1], ir.Constant):
+            text = elementwise.constant_power(texts[0], exponent.value)
+        text = text or elementwise.expression(term.op, texts, dtypes, term.dtype, self._library)
         return self._derive(text, *operands)
 
     def _load(self, load: ir.Load, guard: Guard) -> Code:

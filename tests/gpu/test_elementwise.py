@@ -5,6 +5,7 @@ import pytest
 from gpu_machines import WITH_GPU, machines
 from gpukit import to_host
 
+import framefuse
 from framefuse.backends.triton import elementwise
 from framefuse.graph.ops import OPS
 
@@ -80,6 +81,38 @@ def agree(name, want, got):
         return both_nan | ((want == got) & (np.signbit(want) == np.signbit(got)))
     scale = np.maximum(abs(want), name in CANCELLING)
     return both_nan | (want == got) | (abs(want - got) <= 4 * np.spacing(scale))
+
+
+@pytest.mark.parametrize("dtype", [*map(np.dtype, "ifd")], ids=str)
+def test_common_exponents_need_no_call(machine, dtype):
+    def powers(x):
+        fractions = (-3, -2, -1.5, -1, -0.5, 1.5, 2.5)
+        return [np.power(x, n) for n in (1, 5, *(fractions if x.dtype.kind == "f" else [13]))]
+
+    x = awkward_values(dtype)[:-1]
+    got = machine.compile(powers)(machine.place(x))
+    with np.errstate(all="ignore"):
+        for want, found in zip(powers(x), to_host(got)):
+            assert agree("power", flushed(want), flushed(found)).all()
+    assert "pow" not in machine.sources[0].text
+
+
+@pytest.mark.parametrize("dtype", [*map(np.dtype, "fd")], ids=str)
+def test_complex_functions(machine, dtype):
+    """CuPy's reciprocal has special values of its own, and it flushes denormals."""
+    ufuncs = (np.sqrt, np.log, np.sin, np.cos, np.sinh, np.cosh, np.reciprocal)
+    values = np.append(awkward_values(dtype), [1e-4, np.log(np.finfo(dtype).max) + 1]).astype(dtype)
+    if machine.cupy:
+        ufuncs, values = ufuncs[:-1], flushed(values)
+    z = np.stack(np.meshgrid(values, values), -1).view(f"c{2 * dtype.itemsize}").ravel()
+    got = machine.compile(lambda z: [ufunc(z) for ufunc in ufuncs])(machine.place(z))
+    with np.errstate(all="ignore"):
+        for ufunc, found in zip(ufuncs, to_host(got)):
+            want, found = (flushed(each.view(dtype)) for each in (ufunc(z), found))
+            is_near = abs(want - found) <= 6 * np.spacing(abs(want))
+            is_right = is_near | agree("sqrt", want, found) | (np.isinf(want) & (want == -found))
+            assert not list(z.repeat(2)[~is_right]), ufunc
+    assert not framefuse.stats().library_calls
 
 
 def test_casts(machine):

@@ -61,7 +61,9 @@ def assemble(
     pairs = itertools.product(kernel.writes, kernel.arrays)
     if any(a is not b and memory.may_alias(a, b) for a, b in pairs):
         kernel = attrs.evolve(kernel, may_overlap=True)
-    places = tuple(task.location for task in root.tasks)
+    if root.tasks[0].is_deposit:
+        kernel = attrs.evolve(kernel, is_deposit=True)
+    places = tuple(place for task in root.tasks for place in (*task.inlined, task.location))
     return [
         Node(
             KERNEL,

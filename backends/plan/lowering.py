@@ -21,7 +21,7 @@ from framefuse.backends.plan.target import Target
 from framefuse.backends.plan.tasks import Output, Reshaper, Task
 from framefuse.backends.plan.terms import Prefix, Replacer, Terms
 from framefuse.graph import ops, sizes
-from framefuse.graph.ir import Node, Value
+from framefuse.graph.ir import Location, Node, Value
 from framefuse.graph.sizes import Size
 from framefuse.runtime.logs import log
 
@@ -64,6 +64,7 @@ class Lowering:
         steps: list[Step] = [_allocate(v, node) for v in node.results if is_array(v)]
         for step in self._rules.get(node.op, self._map)(node):
             if isinstance(step, Task):
+                step = attrs.evolve(step, inlined=self._inlined(node))
                 fillings, task = self._tables.take_out(self._reshape(step), node)
                 for filling in fillings:
                     steps += [_allocate(filling.outputs[0].target, node), filling]
@@ -71,6 +72,15 @@ class Lowering:
             else:
                 steps.append(step)
         return steps
+
+    def _inlined(self, node: Node) -> tuple[Location | None, ...]:
+        memory, found, waiting = self._memory, set(), [node]
+        while waiting:
+            for value in filter(is_array, memory.operands[waiting.pop()]):
+                if self._storage.is_expression(value) and memory.producer[value] not in found:
+                    found.add(memory.producer[value])
+                    waiting.append(memory.producer[value])
+        return tuple(n.location for n in sorted(found, key=memory.position.__getitem__))
 
     def _element(self, item: Any, position: Position) -> Term:
         if not is_array(item):

@@ -37,7 +37,7 @@ KERNEL = define("kernel", Kind.ARRAY)
 CHECKPOINT = define("checkpoint", Kind.CONTROL)
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Substitute:
     """In the `substitutes=` of a loop: it carries an array in place of the dense `original`.
 
@@ -46,6 +46,9 @@ class Substitute:
 
     carried: Value
     original: Value
+
+    def __repr__(self) -> str:
+        return f"<for {self.original.name or 'an array'}>"
 
 
 @attrs.frozen(eq=False, slots=False, repr=False)

@@ -58,6 +58,8 @@ class Task:
     inner: those that are reduced or, if `ordered`, that run in order. The others are parallel.
     within: for an ordered task, parallel loops inside each point, over which it only stores.
     partial: nothing reads its targets where they were not written.
+    is_deposit: see `deposits.py`.
+    inlined: the lines of the expressions in it, for reports.
     """
 
     axes: tuple[AxisIndex, ...]
@@ -67,6 +69,8 @@ class Task:
     ordered: bool = False
     within: tuple[AxisIndex, ...] = ()
     partial: bool = False
+    is_deposit: bool = False
+    inlined: tuple[Location | None, ...] = ()
 
     @property
     def reduces(self) -> bool:

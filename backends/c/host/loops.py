@@ -81,7 +81,7 @@ def _plan_sharing(out: Writer, loop: Node) -> _Sharing | None:
     if not out.mode.may_share:
         return None
     if not dependence.is_self_contained(loop):
-        return _in_order(loop, "it carries a value, may stop early, or calls Python or BLAS")
+        return _in_order(loop, _tie_between_passes(loop))
     nodes, count = list(loop.region.walk()), costs.trips(loop)
     assert count is not None
     has_kernels = any(node.op is plan_ops.KERNEL for node in nodes)
@@ -114,6 +114,14 @@ def _is_seen(out: Writer, array: Value, loop: Node) -> bool:
     seen = [value for call in calls for value in call.operands()]
     seen += [access.array for access in accesses if not access.writes]
     return any(may_alias(array, value) for value in seen)
+
+
+def _tie_between_passes(loop: Node) -> str:
+    if costs.trips(loop) is None or dependence.leaves_early(loop):
+        return "it may stop at any pass"
+    if loop.results:
+        return "each pass needs a value from the one before"
+    return "it calls Python or BLAS, or chooses between arrays"
 
 
 def _in_order(loop: Node, reason: str) -> _Sharing | None:

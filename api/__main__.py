@@ -24,15 +24,20 @@ def main(argv: list[str] | None = None) -> int:
     import argparse
     import importlib
 
-    parser = argparse.ArgumentParser(prog="framefuse", description="A compiler for array code.")
+    parser = argparse.ArgumentParser(
+        prog="framefuse", description="A compiler for array code.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"framefuse {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in argv[:1]:
             module = importlib.import_module(f"framefuse._cli.{name}")
             command.set_defaults(main=module.main, error=command.error)
             module.add_arguments(command)
+    if not argv:
+        parser.print_help(sys.stderr)
+        return 2
     arguments = parser.parse_args(argv)
     return arguments.main(arguments)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import linecache
+import re
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
@@ -16,10 +17,13 @@ import attrs
 from framefuse.graph.ir import Location
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import BackendCompilerFailed, warn_once
+from framefuse.runtime.guards import Guard
 from framefuse.tracer.exits import Departure, FrameLayout
 
 _MOST_CALLERS, _MOST_CAUSE_LINES, _LONGEST_LINE = 4, 6, 400
 _MOST_DECORATOR_LINES = 20
+
+_AN_INT_CHANGED = re.compile(r" was -?\d+, is now -?\d+$")
 
 # The first whose words are in the reason for a recompile gives the remedy.
 _RECOMPILE_REMEDIES = {
@@ -37,9 +41,25 @@ class Note:
 
     text: str
     location: Location | None
+    _lines: frozenset[int] = attrs.field(default=frozenset(), repr=False)  # see `covering`
 
     def __str__(self) -> str:
         return self.text
+
+
+@attrs.frozen
+class GuardList:
+    place: Location
+    guards: Sequence[Guard]
+
+    def __str__(self) -> str:
+        return "\n    ".join([f"{self.place}: guards", *map(str, self.guards)])
+
+
+def covering(note: Note, code: CodeType) -> Note:
+    """The same, about every line of a function."""
+    first = definition_of(code).line
+    return attrs.evolve(note, lines=frozenset(n for *_, n in code.co_lines() if n and n >= first))
 
 
 def definition_of(code: CodeType) -> Location:
@@ -57,7 +77,7 @@ def position_of(frames: Sequence[FrameLayout]) -> Location:
     return Location(code.co_filename, frame.program.steps[frame.index].line, code.co_qualname)
 
 
-def graph_break(departure: Departure) -> Note:
+def graph_break(departure: Departure, *, is_forbidden: bool = False) -> Note:
     cause = departure.cause
     assert cause is not None
     cost = "the interpreter runs this step, and nothing is fused across it"
@@ -66,12 +86,17 @@ def graph_break(departure: Departure) -> Note:
             line = frame.program.steps[loops[0].head].line
             cost = f"the loop at line {line} leaves native code whenever it gets here"
     remedy = cause.remedy or "move this step out of the compiled code, or out of its hot part"
+    if is_forbidden:
+        remedy += "; or drop fullgraph=True, and bear that cost"
     return _note(cause.location, "graph break", cause.why, cost, remedy)
 
 
 def recompile(place: Location, reasons: Sequence[str], versions: int) -> Note:
     cost = f"version {versions + 1} is compiled, of at most {config.recompile_limit}"
-    return _note(place, "recompiling", ";\n".join(reasons), cost, _recompile_remedy(reasons[0]))
+    remedy = _recompile_remedy(reasons[0])
+    if versions == 1 and _AN_INT_CHANGED.search(reasons[0]):
+        remedy = "none yet: an int that has changed becomes a variable where it can"
+    return _note(place, "recompiling", ";\n".join(reasons), cost, remedy)
 
 
 def too_many_versions(place: Location, reasons: Sequence[str], versions: int) -> Note:
@@ -84,6 +109,11 @@ def too_many_versions(place: Location, reasons: Sequence[str], versions: int) ->
 def too_large(place: Location, cause: str) -> Note:
     remedy = "compile the functions that it calls instead, those that do the array work"
     return _uncompiled(place, cause, remedy)
+
+
+def left_plain(place: Location, reason: str) -> Note:
+    """One line, since nothing is lost."""
+    return Note(f"{place}: left to the interpreter, as {reason}", place)
 
 
 def fault(place: Location, error: Exception) -> Note:

@@ -18,6 +18,7 @@ from framefuse.runtime.cache import RETURN_NONE, RETURN_TUPLE, RETURN_VALUE, Cac
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import Unsupported
 from framefuse.runtime.guards import Equals, Guard, HasType, IsArray, IsInt64, SizeHolds
+from framefuse.runtime.progress import progress
 from framefuse.tracer.exits import Departure, Exit, Return
 from framefuse.tracer.landings import with_landings
 from framefuse.tracer.shapes import History
@@ -83,7 +84,8 @@ class _Session:
         started = time.perf_counter()
         try:
             if self._may_compile_again():
-                self._add_entry(trace())
+                with progress(f"compiling {self.place.function}"):
+                    self._add_entry(trace())
         except OverBudget as reason:
             note = _messages.too_large(self.place, str(reason))
             if self.settings.fullgraph:
@@ -95,6 +97,7 @@ class _Session:
             self._give_up(_messages.too_large(self.place, "the stack is too deep to compile in"))
         except Exception as error:
             if not config.suppress_errors:
+                error.add_note(f"framefuse was compiling {self.place}")
                 raise
             self._give_up(_messages.fault(self.place, error))
         finally:
@@ -118,29 +121,34 @@ class _Session:
         stats.bump("fallbacks")
         for topic in ("graph_breaks", "recompiles"):
             if logs.enabled(topic):
-                logs.log(topic, "%s", note)
+                logs.log(topic, "%s", note if self.cache.added else self._about_all(note))
                 break
+
+    def _about_all(self, note: _messages.Note) -> _messages.Note:
+        return note if self.function is None else _messages.covering(note, self.function.__code__)
+
+    def _add_plain(self, guards: list[Guard], reason: str) -> None:
+        if logs.enabled("graph"):
+            logs.log("graph", "%s", self._about_all(_messages.left_plain(self.place, reason)))
+        self.cache.add(Entry(guards, idle=True))
 
     def _add_entry(self, trace: Trace) -> None:
         departures = (way for way in trace.exits if isinstance(way, Departure))
         breaks = list({way.cause: way for way in departures if way.cause}.values())
         if breaks and self.settings.fullgraph:
-            raise Unsupported(_messages.graph_break(breaks[0]).text)
+            raise Unsupported(_messages.graph_break(breaks[0], is_forbidden=True).text)
         stats.bump("graph_breaks", len(breaks))
         for way in breaks if logs.enabled("graph_breaks") else ():
             logs.log("graph_breaks", "%s", _messages.graph_break(way))
         if not self.settings.fullgraph and _worth.is_slower_compiled(trace.graph):
-            logs.log("graph", "%s: left to the interpreter, which is faster at objects", self.place)
-            self.cache.add(Entry(trace.guards, idle=True))
+            self._add_plain(trace.guards, "its loops mostly work on objects, and not on arrays")
             return
         work = _worth.elements(trace.graph)
         if not work and not breaks and not self.settings.fullgraph and self.function is not None:
             self._leave_plain(trace)
             return
         logs.log("graph", "%s", trace.graph)
-        if logs.enabled("guards"):
-            listing = "".join(f"\n    {guard}" for guard in trace.guards)
-            logs.log("guards", "%s: guards%s", self.place, listing)
+        logs.log("guards", "%s", _messages.GuardList(self.place, trace.guards))
         exits = endings(trace, self.settings, self.cache.state.continuations, work)
         if not work and not self.settings.fullgraph:
             self.cache.add(Entry(trace.guards, trace.sources, trace.graph.replay, exits, idle=True))
@@ -180,8 +188,7 @@ class _Session:
         )
         if not sees_arrays and not trace.has_counted_loops:
             guards = [_of_class_only(guard) for guard in guards if not isinstance(guard, SizeHolds)]
-        logs.log("graph", "%s: nothing to compile", self.place)
-        self.cache.add(Entry(guards, idle=True))
+        self._add_plain(guards, "it has no array work, and no loop that could be compiled")
         never_compiled = not any(entry.run for entry in self.cache.entries)
         if never_compiled and self.cache.added >= max(config.recompile_limit, 2):
             self.cache.entries.clear()

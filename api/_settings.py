@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from framefuse.backends.registry import Backend, check_options, get_backend, is_built_in
+from framefuse.backends.registry import Backend, check_options, get_backend, is_built_in, is_switch
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import (
     BackendCompilerFailed,
@@ -97,6 +97,8 @@ def _default_backend() -> str | Backend:
 def _failure(backend: str | Backend, error: Exception) -> BackendCompilerFailed:
     name = backend if isinstance(backend, str) else getattr(backend, "__name__", None)
     cause, remedy = f"{type(error).__name__}: {error}", ""
+    if not isinstance(backend, str):
+        remedy = "FRAMEFUSE_VERBOSE=1 adds its traceback, and a script that reproduces this"
     if isinstance(error, FramefuseError):
         cause = str(error).removesuffix(f"; {error.remedy}")
         remedy = error.remedy or "`python -m framefuse doctor` checks the installation"
@@ -129,13 +131,15 @@ def settings_for(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Settings:
+    if mode is not None and not isinstance(mode, str):
+        raise TypeError(f"mode must be a string, not {type(mode).__name__}")
     if not is_built_in(backend):
         backend = get_backend(backend)
     elif mode is not None and mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, not {type(options).__name__}")
-    if dynamic not in (None, True, False):
+    if not is_switch(dynamic):
         raise TypeError(f"dynamic must be True, False or None, not {dynamic!r}")
     check_options(config.backend if backend == "auto" else backend, options or {})
     settings = Settings(

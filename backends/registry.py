@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from framefuse.runtime.errors import FramefuseError, UnknownBackend, warn_once
@@ -34,8 +34,9 @@ _BUILT_IN = {
     "debug": "framefuse.backends.debug:compile_graph",
 }
 # `auto` passes its options to either device's backend, so each takes the other's. `debug` passes
-# on those that it does not know.
+# on all but its own.
 _OPTIONS = ("cuda_graphs", "fastmath")
+_DEBUG_OPTIONS = ("backend", "minify", "repro_dir")
 _registered: dict[str, Backend] = {}
 
 
@@ -58,7 +59,7 @@ def register_backend(backend: Any = None, name: Any = None) -> Any:
 
 
 def get_backend(backend: str | Backend) -> Backend:
-    """The backend of this name. A callable is its own backend."""
+    """The backend of this name, or ``ValueError``. A callable is its own backend."""
     if callable(backend):
         return backend
     if not isinstance(backend, str):
@@ -71,6 +72,7 @@ def get_backend(backend: str | Backend) -> Backend:
 
 
 def list_backends() -> list[str]:
+    """The names of the built-in, the registered and the installed backends."""
     return sorted({*_BUILT_IN, *_registered, *_installed().names})
 
 
@@ -78,11 +80,23 @@ def is_built_in(backend: str | Backend) -> bool:
     return isinstance(backend, str) and backend in _BUILT_IN
 
 
-def check_options(backend: str | Backend, options: Iterable[str]) -> None:
-    """A misspelt option would otherwise do nothing, unnoticed."""
-    for name in options if backend in ("auto", "c", "triton") else ():
-        if name not in _OPTIONS:
-            warn_once(f"the option {name!r} is ignored; the options are {', '.join(_OPTIONS)}.")
+def is_switch(value: Any) -> bool:
+    """True, False, None, or a number equal to one of them."""
+    return value is None or (getattr(value, "ndim", 0) == 0 and value in (True, False))
+
+
+def check_options(backend: str | Backend, options: Mapping[str, Any]) -> None:
+    """A misspelt option would otherwise do nothing, and "no" would count as true, unnoticed."""
+    known: tuple[str, ...] = _OPTIONS
+    if backend == "debug":
+        known, backend = known + _DEBUG_OPTIONS, options.get("backend", "auto")
+        if not is_built_in(backend):
+            get_backend(backend)
+    for name, value in options.items() if backend in ("auto", "c", "triton") else ():
+        if name not in known:
+            warn_once(f"the option {name!r} is ignored; the options are {', '.join(known)}.")
+        elif name in _OPTIONS and not is_switch(value):
+            raise TypeError(f"the option {name!r} must be True or False, not {value!r}")
 
 
 def _installed() -> Any:

@@ -35,7 +35,7 @@ def _seconds(value: object) -> float:
 
 
 def _path(value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+    if not isinstance(value, str | os.PathLike) or value == "" or "\0" in str(value):
         raise ValueError("a path")
     return os.path.abspath(os.path.expanduser(value))
 

@@ -175,14 +175,18 @@ def custom_op(
         return functools.partial(custom_op, result=result, writes=writes)
     if not callable(fn) or not callable(result):
         raise TypeError("custom_op expects a callable, and another as its result rule")
-    parameters = [writes] if isinstance(writes, str | int) else list(writes)
+    parameters = (
+        [writes] if isinstance(writes, str) or not isinstance(writes, Iterable) else list(writes)
+    )
     _custom_ops.set(fn, CustomOp(result, *_positions_and_names(fn, parameters)))
     return fn
 
 
 def _positions_and_names(fn: Any, parameters: list[Any]) -> tuple[frozenset[int], frozenset[str]]:
-    positions = {operator.index(p) for p in parameters if not isinstance(p, str)}
     names = {p for p in parameters if isinstance(p, str)}
+    positions = {p for p in parameters if not isinstance(p, str)}
+    if not all(type(p) is int and p >= 0 for p in positions):
+        raise TypeError("writes= takes the names of parameters, or their positions from 0")
     try:
         known = inspect.signature(fn).parameters
     except ValueError:  # native code need not have a signature
@@ -191,6 +195,10 @@ def _positions_and_names(fn: Any, parameters: list[Any]) -> tuple[frozenset[int]
         return frozenset(positions), frozenset()
     if unknown := names - known.keys():
         raise ValueError(f"writes= names {min(unknown)!r}; the parameters are {', '.join(known)}")
+    kinds = [parameter.kind for parameter in known.values()]
+    count = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
+    if positions and max(positions) >= count and inspect.Parameter.VAR_POSITIONAL not in kinds:
+        raise ValueError(f"writes= has position {max(positions)}, and the function takes {count}")
     for position, (name, parameter) in enumerate(known.items()):
         if parameter.kind < parameter.VAR_POSITIONAL and (name in names or position in positions):
             positions.add(position)
@@ -209,6 +217,8 @@ def allow_in_graph(fn: Any = None, *, result: Callable[..., Any] | None = None) 
         return [allow_in_graph(each, result=result) for each in fn]
     if not callable(fn):
         raise TypeError(f"allow_in_graph expects a callable, not {type(fn).__name__}")
+    if result is not None and not callable(result):
+        raise TypeError(f"result= expects a callable, not {type(result).__name__}")
     _custom_ops.set(fn, CustomOp(result))
     return fn
 

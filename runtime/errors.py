@@ -56,6 +56,10 @@ class FramefuseWarning(UserWarning):
     """Something costs speed, but the results are still right."""
 
 
+# Tracebacks and pickles then use the public names.
+for _class in FramefuseError, Unsupported, GradientError, BackendCompilerFailed, FramefuseWarning:
+    _class.__module__ = "framefuse"
+
 _warned: set[Hashable] = set()
 
 

@@ -13,19 +13,27 @@ _QUIET_SECONDS = 2.0
 _TICK_SECONDS = 0.5
 _ERASE_LINE = "\r\x1b[K"
 
+_is_showing = False  # only the main thread looks
+
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[None]:
-    """After two seconds, keep a line with the time so far, and erase it at the end."""
-    if not _has_audience():
+    """After two seconds, keep a line with the time so far, and erase it at the end.
+
+    Where they nest, the outermost speaks.
+    """
+    global _is_showing
+    if not _has_audience() or _is_showing:
         yield
         return
     done = threading.Event()
     ticker = threading.Thread(target=_tick, args=(activity, done), daemon=True)
     ticker.start()
     try:
+        _is_showing = True
         yield
     finally:
+        _is_showing = False
         done.set()
         ticker.join()
 

@@ -65,6 +65,7 @@ def _checks() -> dict[str, Callable[[], str]]:
     facts = {
         "python": _python,
         "packages": _packages,
+        "settings": _settings,
         "cpu": _cpu,
         "threads": _threads,
         "blas": _blas,
@@ -99,6 +100,14 @@ def _packages() -> str:
     installed = (f"{d.name}-{d.version}".lower() for d in importlib.metadata.distributions())
     relevant = sorted(set(filter(_PACKAGES.match, installed)))
     return ", ".join([f"framefuse-{framefuse.__version__}", *relevant])
+
+
+def _settings() -> str:
+    framefuse.get_backend(config.backend)
+    if config.disable:
+        raise _Absent("nothing is compiled while FRAMEFUSE_DISABLE is on. Unset it.")
+    given = (name for name in sorted(os.environ) if name.startswith("FRAMEFUSE_"))
+    return " ".join(f"{name}={os.environ[name]}" for name in given) or "the defaults"
 
 
 def _cpu() -> str:

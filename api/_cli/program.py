@@ -20,18 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", nargs=REMAINDER, help="the script or module, and its arguments")
 
 
-def execute(arguments: argparse.Namespace) -> None:
-    """An exception that the program leaves is printed without our frames, and raised again."""
+def check(arguments: argparse.Namespace) -> None:
+    if arguments.program[:1] == ["--"]:
+        del arguments.program[0]
     if not arguments.program:
         arguments.error("name a script, or a module after -m")
-    name = arguments.program[0]
-    if not arguments.is_module and not os.path.exists(name):
+    if not arguments.is_module and not os.path.exists(name := arguments.program[0]):
         arguments.error(f"cannot open {name!r}: no such file")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    """An exception that the program leaves is printed without our frames, and raised again."""
     sys.argv[:] = arguments.program
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
     try:
-        _start(main, name, arguments.is_module)
+        _start(main, arguments.program[0], arguments.is_module)
     except SystemExit:
         raise
     except BaseException as error:

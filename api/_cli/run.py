@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--summary", action="store_true", help="report to stderr at the end")
+    parser.usage = "%(prog)s [--summary] [-m] program [arguments]"
+    parser.add_argument("--summary", action="store_true", help="list the hot functions at the end")
     program.add_arguments(parser)
 
 
@@ -36,6 +37,7 @@ def plain_arguments(words: Sequence[str]) -> Any:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    program.check(arguments)
     tripwire = _Tripwire(arguments.summary)
     sys.meta_path.insert(0, tripwire)
     atexit.register(tripwire.finish)  # the program's threads may outlive its end

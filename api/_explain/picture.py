@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from html import escape
 
-from framefuse._explain.report import CompiledGraph, lines_of, source_line
+from framefuse._explain.record import CompiledGraph, lines_of, source_line
 from framefuse._explain.text import duration, label
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import ops

@@ -1,4 +1,4 @@
-"""An explanation as text for a terminal."""
+"""A record as text for a terminal."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import os
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from framefuse._explain.report import CompiledGraph, Explanation, Timing, lines_of, source_line
+from framefuse._explain.record import CompiledGraph, Record, Timing, lines_of, source_line
+from framefuse._messages import Note
 from framefuse.backends.plan.kernel import Kernel, Loop
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import ops
@@ -17,38 +18,45 @@ from framefuse.runtime.config import config
 _MOST_ITEMS = 20
 
 
-def summary(report: Explanation) -> str:
-    lines = [headline(report), *remark_on_nothing(report)]
-    lines += _section("Graph breaks", (note.text for note in report.breaks), "")
-    lines += _section("Recompiles", (note.text for note in report.recompiles), "")
-    lines += _section("Time", map(_timing, report.slowest()), "")
-    for number, compiled in enumerate(report.graphs, 1):
+def summary(record: Record) -> str:
+    lines = [headline(record), *remark_on_nothing(record)]
+    for heading, notes in messages(record).items():
+        lines += _section(heading, (note.text for note in notes), "")
+    lines += _section("Time", map(_timing, record.slowest()), "")
+    for number, compiled in enumerate(record.graphs, 1):
         lines += ["", f"Graph {number}: {title(compiled)}"]
         lines += _section("Kernels", map(_step, compiled.kernels))
         lines += _section("Calls back to Python", map(_call, compiled.calls))
         lines += _section("Remarks", (note.text for note in compiled.remarks))
-        lines += _section("Guards", compiled.guards)
-    return shortened("\n".join(lines), report)
+        lines += _section("Guards", _guards(compiled))
+    return shortened("\n".join(lines), record)
 
 
-def headline(report: Explanation) -> str:
+def headline(record: Record) -> str:
     return _counted(
-        graph=len(report.graphs),
-        graph_break=len(report.breaks),
-        kernel=sum(len(compiled.kernels) for compiled in report.graphs),
-        library_call=sum(len(compiled.library_calls) for compiled in report.graphs),
+        graph=len(record.graphs),
+        graph_break=len(record.breaks),
+        kernel=sum(len(compiled.kernels) for compiled in record.graphs),
+        library_call=sum(len(compiled.library_calls) for compiled in record.graphs),
     )
 
 
-def remark_on_nothing(report: Explanation) -> list[str]:
-    if report.graphs or report.breaks:
+def messages(record: Record) -> dict[str, list[Note]]:
+    return {
+        "Graph breaks": record.breaks,
+        "Recompiles": record.recompiles,
+        "Faster in the interpreter": record.left_plain,
+    }
+
+
+def remark_on_nothing(record: Record) -> list[str]:
+    if record.graphs or record.breaks or record.left_plain:
         return []
     if config.disable:
         return ["Nothing is compiled while config.disable, or FRAMEFUSE_DISABLE, is on."]
     return [
-        "Nothing was found that would run faster compiled. Loops that mostly handle objects, "
-        "generators, coroutines, and all code under a debugger or a coverage tool run as plain "
-        "Python."
+        "Nothing was compiled. Generators, coroutines, disabled functions, and all code under a "
+        "debugger or a coverage tool run as plain Python."
     ]
 
 
@@ -84,13 +92,13 @@ def places(step: Node) -> str:
     return " ".join(f"{file}:{','.join(map(str, sorted(ns)))}" for file, ns in by_file.items())
 
 
-def place(location: Location | None) -> str:
+def _place(location: Location | None) -> str:
     return "" if location is None else f"{location.filename}:{location.line}"
 
 
-def shortened(text: str, report: Explanation) -> str:
+def shortened(text: str, record: Record) -> str:
     """The text, with the user's files named without their folders where that is clear."""
-    names = {filename: os.path.basename(filename) for filename in report.tiers()}
+    names = {filename: os.path.basename(filename) for filename in record.tiers()}
     if len(set(names.values())) == len(names):
         for filename, name in names.items():
             text = text.replace(f"{filename}:", f"{name}:")
@@ -110,12 +118,20 @@ def _section(heading: str, items: Iterable[str], indent: str = "  ") -> Iterator
             yield f"{indent}  and {len(found) - _MOST_ITEMS} more"
 
 
+def _guards(compiled: CompiledGraph) -> Iterator[str]:
+    yield from (guard for guard, is_about_code in compiled.guards.items() if not is_about_code)
+    if any(compiled.guards.values()):
+        yield "the functions and modules that it uses are the same"
+
+
 def _step(node: Node) -> str:
-    return "\n".join([label(node), *(f"  {place(at)}  {source_line(at)}" for at in lines_of(node))])
+    return "\n".join(
+        [label(node), *(f"  {_place(at)}  {source_line(at)}" for at in lines_of(node))]
+    )
 
 
 def _call(node: Node) -> str:
-    return f"{place(node.location)}  {label(node)}"
+    return f"{_place(node.location)}  {label(node)}"
 
 
 def _timing(timing: Timing) -> str:

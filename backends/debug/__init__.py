@@ -101,7 +101,10 @@ class _Inquiry:
     def write(self, trial: Trial) -> str:
         options = {"backend": self._suspect, "minify": False, **self._options}
         graph, arguments = trial.tape.restore(trial.graph), {"mode": self._mode, "options": options}
-        path = write_script(graph, trial.inputs, arguments, self._folder)
+        try:
+            path = write_script(graph, trial.inputs, arguments, self._folder)
+        except OSError as error:  # which must not hide the fault
+            return f"No script could be written for it: {error}"
         return f"To reproduce it in {len(graph.nodes)} nodes: python {shlex.quote(path)}"
 
 

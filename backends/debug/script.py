@@ -67,6 +67,8 @@ def write_script(
         imports="\n".join(f"import {module}" for module in sorted(spell.modules)),
         data=base64.b85encode(zlib.compress(pickle.dumps(spell.data))),
     )
+    if folder is not None:
+        os.makedirs(folder, exist_ok=True)
     descriptor, path = tempfile.mkstemp(".py", "framefuse_repro_", folder)
     with os.fdopen(descriptor, "w", encoding="utf-8") as file:
         file.write(text)

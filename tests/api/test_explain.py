@@ -1,6 +1,8 @@
 """`explain` reports what was compiled, what was not and why; as text, a page and a command."""
 
 import html.parser
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,8 +10,10 @@ import zlib
 
 import numpy as np
 import pytest
+from scripts import run_python
 
 import framefuse
+from framefuse.__main__ import main
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 
@@ -32,6 +36,10 @@ class Tags(html.parser.HTMLParser):
         self.found.append((tag, dict(attributes)))
 
 
+def colours_by_line(page):
+    return {int(line): colour for colour, line in re.findall(r'<tr class="(\w+)"><td>(\d+)', page)}
+
+
 def test_reports_kernels_library_calls_breaks_and_guards():
     x = np.arange(600.0).reshape(3, 200) / 100
     report = framefuse.explain(mixed)(x)
@@ -42,8 +50,8 @@ def test_reports_kernels_library_calls_breaks_and_guards():
     assert first.code
     start = mixed.__code__.co_firstlineno
     assert [note.location.line for note in report.breaks] == [start + 4]
-    tiers = report.tiers()[__file__]
-    assert [str(tiers[start + n]) for n in (1, 3, 4)] == ["native", "library call", "interpreted"]
+    colours = colours_by_line(report.html())
+    assert [colours[start + n] for n in (1, 3, 4)] == ["native", "library_call", "interpreted"]
     text = str(report)
     assert text.startswith("2 graphs, 1 graph break, 2 kernels, 1 library call\n")
     assert f"test_explain.py:{start + 3}  numpy.sort" in text
@@ -53,7 +61,7 @@ def test_compiles_afresh_and_keeps_the_backend_but_not_fullgraph():
     double = framefuse.compile(lambda x: x * 2, backend="eager")
     double(np.ones(3))
     (graph,) = framefuse.explain(double)(np.ones(3)).graphs
-    assert not graph.plans
+    assert not graph.kernels
     assert framefuse.explain(framefuse.compile(mixed, fullgraph=True))(np.ones((2, 2))).breaks
 
 
@@ -62,7 +70,23 @@ def test_says_why_a_loop_is_not_threaded():
         for i in range(1, len(x)):
             x[i] += x[i - 1]
 
-    assert "not threaded" in str(framefuse.explain(running_sum)(np.ones(1_000_000)))
+    def total(x, s=0.0):
+        for i in range(len(x)):
+            s += x[i]
+        return s
+
+    for function, reason in (running_sum, "one pass may write"), (total, "each pass needs a value"):
+        assert f"not threaded, as {reason}" in str(framefuse.explain(function)(np.ones(1_000_000)))
+
+
+def test_a_kernel_names_every_line_that_is_fused_into_it():
+    def chain(x):
+        a = x * 2
+        b = a + 1
+        return b / 3
+
+    (kernel,) = framefuse.explain(chain)(np.ones(9)).graphs[0].kernels
+    assert [at.line - chain.__code__.co_firstlineno for at in kernel.locations] == [1, 2, 3]
 
 
 def test_the_page_escapes_user_text_and_needs_no_other_file():
@@ -86,7 +110,9 @@ def test_the_page_in_a_browser(tmp_path):
         [...document.querySelectorAll("svg text")].every(text => text.getBBox().width < 720),
     ])</script>"""
     page.write_text(framefuse.explain(mixed)(np.ones((2, 200))).html() + probe, "utf-8")
-    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
+    flags = ["--headless", "--disable-background-networking", "--disable-component-update"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", "--dump-dom"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)  # or it will not start
     command = [BROWSER, *flags, f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=100).stdout
     assert "<title>[1,3,true]</title>" in shown
@@ -99,9 +125,10 @@ def test_times_each_kernel_call_and_loop():
         return np.sort(u)
 
     report = framefuse.explain(relax)(np.ones(200_000))
-    runs = {(str(timing.node.op), timing.runs) for timing in report.slowest() if timing.seconds}
-    assert runs >= {("loop", 1), ("kernel", 50), ("call", 1)}
-    assert "ms in 50 runs" in str(report)
+    (graph,) = report.graphs
+    assert graph.kernels[0].seconds > 0 < graph.library_calls[0].seconds
+    for row in "ms in 50 runs .* kernel", "ms .* native loop", "ms .* numpy.sort":
+        assert re.search(row, str(report))
     assert "<meter" in report.html()
 
 
@@ -121,7 +148,14 @@ def test_tensors_show_their_groups_and_the_calls_left_to_torch():
 
 
 def test_says_why_nothing_was_compiled():
-    assert "Nothing was found" in str(framefuse.explain(lambda text: text.upper())("a"))
+    def shout(text):
+        text = text.strip()
+        return text.upper()
+
+    report = framefuse.explain(shout)("a")
+    assert "shout: left to the interpreter, as it has no array work" in str(report)
+    assert [*colours_by_line(report.html()).values()] == ["interpreted"] * 3
+    assert "Generators" in str(framefuse.explain(lambda: (yield))())
     with framefuse.config.patch(disable=True):
         assert "FRAMEFUSE_DISABLE" in framefuse.explain(mixed)(np.ones((2, 2))).html()
 
@@ -144,4 +178,17 @@ def test_the_command_writes_a_page_and_keeps_the_exit_status(decorator, flags, t
         [*command, "--html", "r.html"], cwd=tmp_path, capture_output=True, text=True
     )
     assert (run.returncode, run.stdout) == (3, "[3. 3.] ['-n', '5']\n")
-    assert '<tr class="native"><td>4</td>' in (tmp_path / "r.html").read_text()
+    assert colours_by_line((tmp_path / "r.html").read_text()) == {4: "native"}
+
+
+def test_the_command_prints_the_report_and_passes_on_what_follows_two_dashes(tmp_path):
+    (script := tmp_path / "script.py").write_text("import sys; print(sys.argv[1:])")
+    done = run_python("-m", "framefuse", "explain", script, "a", "--", "--all", "--html")
+    assert done.stdout.startswith("['a', '--all', '--html']\n0 graphs")
+    assert "add --all" in done.stderr
+
+
+def test_the_command_does_not_overwrite_a_script(capsys):
+    with pytest.raises(SystemExit):
+        main(["explain", "--html", "simulate.py", __file__])
+    assert "would overwrite 'simulate.py'" in capsys.readouterr().err

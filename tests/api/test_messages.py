@@ -73,6 +73,14 @@ def test_a_recompile_and_one_too_many(logged):
     assert_complete(over, "def scale", "is now float16", "interpreter", "recompile_limit")
 
 
+def test_an_int_that_changes_once_needs_no_remedy(logged):
+    compiled = framefuse.compile(lambda x, n: x[:n] * 2, backend="eager")
+    for n in 2, 3, 4:
+        compiled(X, n)
+    (message,) = logged("recompiles")
+    assert_complete(message, "lambda", "n was 2, is now 3", "version 2", "becomes a variable")
+
+
 def test_a_frame_that_is_too_large(logged, monkeypatch):
     monkeypatch.setattr(context, "MAX_STEPS", 0)
     assert framefuse.compile(scale)(X)[1] == 2

@@ -90,6 +90,11 @@ def test_names_the_first_wrong_node_and_its_line():
     assert "h = np.tanh(h)" in message
 
 
+def test_a_folder_that_cannot_be_made_does_not_hide_the_fault():
+    wrong = debugged(lambda x: np.tanh(x), tanh_is_sin, repro_dir=f"{__file__}/scripts")
+    assert re.search("(?s)= numpy.tanh.*No script could be written", failure(wrong, np.ones(2)))
+
+
 def test_looks_inside_a_loop():
     def relax(x, n):
         for _ in range(n):

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 from scripts import run_python
 
+import framefuse
 from framefuse.__main__ import main
 from framefuse._cli import run
 from framefuse.backends import registry
@@ -36,6 +37,13 @@ def test_doctor_runs_a_kernel(capsys, monkeypatch):
     checks = doctor(capsys)
     assert checks["backend c"][0] == checks["backend chatty"][0] == "ok"
     assert "fault" not in [status for status, _ in checks.values()]
+
+
+def test_doctor_checks_the_settings(capsys, monkeypatch):
+    monkeypatch.setattr(framefuse, "list_backends", list)
+    with framefuse.config.patch(backend="fast"):
+        status, detail = doctor(capsys)["settings"]
+    assert status == "fault" and "unknown backend 'fast'" in detail
 
 
 def test_doctor_gives_remedies(cache_dir, capsys, monkeypatch):

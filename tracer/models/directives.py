@@ -30,7 +30,7 @@ from framefuse.tracer.variables import NONE, TRUE, Const, Field, Object, Variabl
 @models(directives.graph_break)
 def _graph_break(cx: Context, message: Variable = NONE) -> Variable:
     said = cx.constant(message)
-    raise GraphBreak(f"graph_break() is called{f': {said}' if said else ''}")
+    raise GraphBreak(f"graph_break() is called{f': {said}' if said else ''}", "remove that call")
 
 
 @models(directives.is_compiling)

@@ -7,17 +7,19 @@ import enum
 import linecache
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import attrs
 
-from framefuse._messages import Note
+from framefuse._messages import GuardList, Note
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.plan.planner import is_library_call
 from framefuse.backends.plan.printer import Listing
 from framefuse.graph.ir import Graph, Location, Node
 from framefuse.runtime import logs
 from framefuse.runtime.config import config
+from framefuse.runtime.guards import Guard, HasType, IsObject
 
 
 class Tier(enum.IntEnum):
@@ -46,13 +48,14 @@ class CompiledGraph:
 
     plans: the graph after fusion, if the backend plans one; for tensors, each fused group's.
     grouped: for tensors, the graph with one call in place of each fused group.
+    guards: for the text of each, whether it only says that some code is still the same.
     remarks: what kept it slower.
     """
 
     graph: Graph
     plans: list[Graph] = attrs.Factory(list)
     grouped: Graph | None = None
-    guards: list[str] = attrs.Factory(list)
+    guards: dict[str, bool] = attrs.Factory(dict)
     remarks: list[Note] = attrs.Factory(list)
     code: list[str] = attrs.Factory(list)
     stopwatches: list[Callable[[], Mapping[Node, tuple[float, int]]]] = attrs.Factory(list)
@@ -89,21 +92,14 @@ class CompiledGraph:
         return list(filter(is_library_call, self.calls))
 
 
-@attrs.define(repr=False)
-class Explanation:
-    """Prints as a summary in a terminal, and shows as a page in Jupyter.
+@attrs.define
+class Record:
+    """breaks: with the frames given up. left_plain: functions that compiling would not speed up."""
 
-    :ivar result: what the call returned.
-    :ivar graphs: for each graph its `graph`, `guards`, `kernels`, `library_calls`, generated
-        `code`, `timings`, and `remarks` on what was not fused or threaded.
-    :ivar breaks: the graph breaks and the frames given up, each with `text` and `location`.
-    :ivar recompiles: why further versions were compiled.
-    """
-
-    result: Any = None
     graphs: list[CompiledGraph] = attrs.Factory(list)
     breaks: list[Note] = attrs.Factory(list)
     recompiles: list[Note] = attrs.Factory(list)
+    left_plain: list[Note] = attrs.Factory(list)
     _latest: dict[int, CompiledGraph] = attrs.field(factory=dict, init=False)  # by thread
 
     @contextlib.contextmanager
@@ -117,6 +113,8 @@ class Explanation:
             case "graph", (Graph() as graph,):
                 self._latest[thread] = compiled = CompiledGraph(graph)
                 self.graphs.append(compiled)
+            case "graph", (Note() as note,):
+                _add(self.left_plain, note)
             case "graph_breaks", _:
                 _add(self.breaks, _note(message, args))
             case "recompiles", _:
@@ -129,8 +127,8 @@ class Explanation:
                 compiled.grouped = grouped
             case "fusion", _:
                 _add(compiled.remarks, _note(message, args))
-            case "guards", _:
-                compiled.guards += map(str.strip, _note(message, args).text.splitlines()[1:])
+            case "guards", (GuardList(guards=guards),):
+                compiled.guards = {str(guard): _is_about_code(guard) for guard in guards}
             case "output_code", _:
                 compiled.code.append(_note(message, args).text)
             case "timings", _:
@@ -158,23 +156,11 @@ class Explanation:
                 mark(node.location, Tier.LIBRARY_CALL)
         for note in self.breaks:
             mark(note.location, Tier.INTERPRETED)
+        for note in (*self.breaks, *self.left_plain):
+            for line in note._lines:  # unless another version, or a caller, has compiled it
+                assert note.location is not None
+                found.setdefault(note.location.filename, {}).setdefault(line, Tier.INTERPRETED)
         return found
-
-    def html(self) -> str:
-        """A page that needs no other file: the source coloured by line, the graphs, the code."""
-        from framefuse._explain.page import page
-
-        return page(self)
-
-    def _repr_html_(self) -> str:
-        from framefuse._explain.page import fragment
-
-        return fragment(self)
-
-    def __repr__(self) -> str:
-        from framefuse._explain.text import summary
-
-        return summary(self)
 
 
 def _note(message: object, args: tuple[object, ...]) -> Note:
@@ -182,6 +168,12 @@ def _note(message: object, args: tuple[object, ...]) -> Note:
         return args[0]
     location = next((arg for arg in args if isinstance(arg, Location)), None)
     return Note(str(message) % args if args else str(message), location)
+
+
+def _is_about_code(guard: Guard) -> bool:
+    if isinstance(guard, IsObject):
+        return callable(guard.obj) or isinstance(guard.obj, ModuleType | CodeType)
+    return isinstance(guard, HasType) and guard.cls is FunctionType
 
 
 def _add(notes: list[Note], note: Note) -> None:

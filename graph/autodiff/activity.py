@@ -13,7 +13,7 @@ from framefuse.graph.autodiff.program import Program, is_complex_part, is_random
 from framefuse.graph.ir import Node, Value
 from framefuse.graph.types import ObjectType
 
-FLAT = frozenset("floor ceil trunc rint floor_divide".split())  # piecewise constant
+FLAT = frozenset("floor ceil trunc rint floor_divide exponent".split())  # piecewise constant
 
 
 def active_values(

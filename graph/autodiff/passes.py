@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import attrs
 
 from framefuse.graph import ops
-from framefuse.graph.autodiff import rules
+from framefuse.graph.autodiff import rules, widening
 from framefuse.graph.autodiff.errors import NotDifferentiable
-from framefuse.graph.autodiff.preparation import prepare
+from framefuse.graph.autodiff.preparation import emitter_for, prepare, sharing_in
 from framefuse.graph.autodiff.program import Program, symbols_bound_by, walk
 from framefuse.graph.autodiff.reverse import Reversal
 from framefuse.graph.autodiff.steps import Refusal, handler_like, wrap_primitives
@@ -142,11 +142,32 @@ def _is_inlined(node: Node, name_of: NameOf) -> bool:
     return is_indexing or (not call.can_fail and any(isinstance(k, ArrayType) for k in kinds))
 
 
-def _fulfil(graph: Graph, request: Node, name_of: NameOf) -> None:
+def _program(graph: Graph, request: Node) -> Program:
     stretches, bound = _stretches(graph, request)
     nodes = [node for region, first, end in stretches for node in region.nodes[first:end]]
+    return Program([*nodes, request], request.args[1:], bound)
+
+
+def _widen_loops(graph: Graph, request: Node, name_of: NameOf) -> Program:
+    """From the innermost outwards. Returns the code that the request then covers."""
+    tried: set[Node] = set()
+    while True:
+        program = _program(graph, request)
+        loops = [n for n in program.position if n not in tried and widening.is_candidate(n)]
+        if not loops:
+            return program
+        tried.update(loops)
+        sharing, xp = sharing_in(program, name_of), emitter_for(program, Zeros.PLAIN)
+        for loop in loops:
+            if (nodes := widening.widened(loop, program, sharing, xp)) is not None:
+                region, place = _route(graph.body, loop)[-1]
+                region.nodes[place : place + 1] = nodes
+
+
+def _fulfil(graph: Graph, request: Node, name_of: NameOf) -> None:
+    program = _widen_loops(graph, request, name_of)
+    stretches, _ = _stretches(graph, request)
     output, *inputs = request.args
-    program = Program([*nodes, request], inputs, bound)
     outputs = [output] if isinstance(output, Value) else []
     zeros = Zeros.SMOOTH if request.call.target.is_nested else Zeros.ABSORBING  # type: ignore[union-attr]
     sweep = prepare(program, outputs, (), name_of, zeros)

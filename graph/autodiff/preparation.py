@@ -21,16 +21,23 @@ def prepare(
     name_of: NameOf,
     zeros: Zeros,
 ) -> Sweep:
+    xp = emitter_for(program, zeros)
+    sweep = Sweep(program, sharing_in(program, name_of), xp, outputs, constants, name_of)
+    _check_writes(sweep)
+    rules.check_calls(sweep)
+    return sweep
+
+
+def emitter_for(program: Program, zeros: Zeros) -> Emitter:
     values = [*program.inputs, *program.producer]
     kinds = [value.type for value in values if isinstance(value.type, ArrayType)]
     places = [(kind.library, kind.device) for kind in kinds if kind.library != "numpy"]
     library, device = places[0] if places else ("numpy", "cpu")
-    xp = Emitter(library, device, zeros)
-    sharing = Sharing(program, lambda node: rules.has_fresh_results(node, name_of))
-    sweep = Sweep(program, sharing, xp, outputs, constants, name_of)
-    _check_writes(sweep)
-    rules.check_calls(sweep)
-    return sweep
+    return Emitter(library, device, zeros)
+
+
+def sharing_in(program: Program, name_of: NameOf) -> Sharing:
+    return Sharing(program, lambda node: rules.has_fresh_results(node, name_of))
 
 
 def _check_writes(sweep: Sweep) -> None:

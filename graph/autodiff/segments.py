@@ -23,6 +23,8 @@ from framefuse.graph.sizes import AXES, Size, Symbol
 from framefuse.graph.types import BOOL, INT, ArrayType, ObjectType, contiguous_strides
 
 MOST_TAPED = 256 << 20  # bytes; above this, fresh pages cost more than a second forward run
+_DISTANT = 16 << 20  # a tape of this size goes out to main memory
+_NEAR = 4 << 20  # segments that need no more than this stay in the caches
 _MOST_ARRAYS = 16  # that a pass is supposed to tape, in deciding whether to count them
 
 Reverse = Callable[[Sweep], None]  # emits all the backward code of a sweep
@@ -35,7 +37,9 @@ def segments_of(sweep: Sweep, loop: Node, reverse: Reverse) -> Segments | None:
         return None
     passes = sizes.hint(trips(loop)) or 0
     largest = max((_bytes(v) for node in walk([loop]) for v in node.operands()), default=0)
-    if passes * largest * _MOST_ARRAYS <= MOST_TAPED or not _can_run_again(sweep, loop):
+    if passes * largest * _MOST_ARRAYS <= min(MOST_TAPED, _DISTANT) or not _can_run_again(
+        sweep, loop
+    ):
         return None
     segments = Segments(sweep, loop, reverse)
     with contextlib.suppress(NotDifferentiable):  # which the usual way will report, if it holds
@@ -99,10 +103,11 @@ class Segments:
         nodes, _ = self._differentiated(given, 0, trips(self._loop), cotangents)
         taped = sum(_bytes(node.result) for node in nodes if node.op is ops.EMPTY)
         state = sum(map(_bytes, self._state))
-        if taped <= MOST_TAPED:
+        if taped <= min(MOST_TAPED, _DISTANT):
             return False
         self.length = min(max(round(passes * math.sqrt(state / taped)), 2), passes)
-        return taped * self.length / passes + state * (passes // self.length + 1) <= taped / 2
+        needed = taped * self.length / passes + state * (passes // self.length + 1)
+        return needed <= (taped / 2 if taped > MOST_TAPED else _NEAR)
 
     def reverse(self, segment: Size, arriving: Mapping[Value, Value]) -> list[Term | None]:
         """From the adjoints of carried values at the end of a segment, those at its start."""

@@ -65,6 +65,44 @@ def heat_by_elements(start):
     return u @ u
 
 
+def reaction_by_elements(start):
+    u, v = start.copy(), start.copy()
+    rows, columns = u.shape
+    for _ in range(STEPS):
+        for i in range(1, rows - 1):
+            for j in range(1, columns - 1):
+                around = u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]
+                v[i, j] = 0.6 * u[i, j] + 0.1 * around - 0.05 * u[i, j] ** 3
+        u, v = v, u
+    return (u**2).sum()
+
+
+def ring_by_elements(u):
+    n = len(u)
+    for _ in range(STEPS):
+        new = np.empty_like(u)
+        for i in range(n):
+            new[i] = 0.6 * u[i] + 0.2 * (u[i - 1] + u[(i + 1) % n])
+        u = new
+    return u @ u
+
+
+def two_species(u, v, feed):
+    def around(a):
+        return np.roll(a, 1, 0) + np.roll(a, -1, 0) + np.roll(a, 1, 1) + np.roll(a, -1, 1) - 4 * a
+
+    for _ in range(STEPS):
+        made = u * v * v
+        u, v = u + 0.16 * around(u) - made + feed * (1 - u), v + 0.08 * around(v) + made - 0.1 * v
+    return (v**2).sum()
+
+
+def padded(u):
+    for _ in range(STEPS):
+        u = u + 0.2 * laplacian(np.pad(u, 1, mode="edge"))
+    return (u**2).sum()
+
+
 def pendulum(state, damping):
     for _ in range(10_000):
         state = state + 0.01 * np.array([state[1], -np.sin(state[0]) - damping * state[1]])
@@ -103,6 +141,10 @@ CASES = {
     "reaction_512": (reaction, (grid(512, 512),), 0),
     "burgers": (burgers, (grid(10_000),), 0),
     "heat_by_elements": (heat_by_elements, (grid(10_000),), 0),
+    "reaction_by_elements": (reaction_by_elements, (grid(256, 256),), 0),
+    "ring_by_elements": (ring_by_elements, (grid(10_000),), 0),
+    "two_species": (two_species, (*(0.4 + 0.1 * grid(2, 128, 128)), 0.04), (0, 1, 2)),
+    "padded": (padded, (grid(256, 256),), 0),
     "pendulum": (pendulum, (grid(2), 0.1), (0, 1)),
     "until_it_settles": (until_it_settles, (0.3,), 0),
     "perceptron": (perceptron, (LAYERS, grid(256, 128), RNG.integers(0, 10, 256)), 0),

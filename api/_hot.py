@@ -139,7 +139,7 @@ class HotFunctions:
     def _settings(self) -> Any:
         from framefuse._settings import Settings
 
-        return Settings("auto", False, None, None, None, always_in_background=True)
+        return Settings("auto", False, None, None, None, is_adopted=True)
 
     @property
     def pause(self) -> float:

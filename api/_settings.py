@@ -35,11 +35,11 @@ class Settings:
     dynamic: bool | None
     mode: str | None
     options: Mapping[str, Any] | None
-    always_in_background: bool = False
+    is_adopted: bool = False  # by `framefuse run`
 
     @property
     def in_background(self) -> bool:
-        return self.always_in_background or config.background
+        return self.is_adopted or config.background
 
     def compile_frame(self, cache: Cache, function: Any, args: tuple[Any, ...]) -> None:
         """What native code calls on a miss, with the hook off."""
@@ -63,6 +63,7 @@ class Settings:
                 error.__traceback__ = None
                 if isinstance(error.__cause__, FramefuseError):
                     error.__cause__.__traceback__ = None
+                    vars(error.__cause__).pop("__notes__", None)  # all that a compiler printed
             raise
 
     def compile_graph(self, graph: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:

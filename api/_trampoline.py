@@ -7,6 +7,7 @@ does not grow however many breaks a call meets.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -87,7 +88,7 @@ class Handover:
         """Run until the frames have ended (None), or can go on in a compiled continuation."""
         departure = self.departure
         may_resume = not departure.handling and not self.settings.fullgraph
-        watcher = self.settings if departure.cause is not None else None
+        watcher = self._watcher(compiles=departure.cause is not None)
         frames.error = error
         at_continuation = departure.resumes and frames.run_step(watcher)
         while frames:
@@ -96,12 +97,20 @@ class Handover:
                 empty = tuple([k for k, value in enumerate(args) if value is MISSING])
                 continuation = Continuation(layouts, empty)
                 if visits[continuation] > _MANY_VISITS:
-                    may_resume, watcher = False, None
+                    may_resume, watcher = False, self._watcher(compiles=False)
                 elif (found := self.resume(continuation, args)) is not None:
                     return continuation, found
                 del args
             at_continuation = frames.finish_innermost(watcher)
         return None
+
+    def _watcher(self, *, compiles: bool) -> Callable[..., Any]:
+        """Under ``framefuse run`` the frames beneath are compiled only on their own merits."""
+        if self.settings.is_adopted:
+            return functools.partial(hook.call_watched, None)
+        if compiles:
+            return functools.partial(hook.call_watched, self.settings)
+        return hook.call_unwatched
 
 
 def finish(ending: Any, values: Any) -> Any:

@@ -2,7 +2,8 @@
 
 ``call_watched(settings, fn, args, kwargs)`` calls with the hook on in this thread, for the frame of
 ``fn`` and those beneath; ``call_unwatched(fn, args, kwargs)`` calls with it off. On a miss the hook
-calls ``settings.compile_frame(cache, function, args)``.
+calls ``settings.compile_frame(cache, function, args)``. With None for settings it serves only the
+code that ``framefuse run`` has adopted.
 """
 
 from __future__ import annotations

@@ -45,7 +45,7 @@ class _Frame:
 class LiveFrames:
     """Once they have all ended, `result` or `error` is the outcome.
 
-    A `watcher` is the settings under which the hook compiles the frames that run beneath.
+    A `watcher` makes each call, as `hook.call_unwatched` does, with the hook set as is wanted.
     """
 
     def __init__(self, layouts: Sequence[FrameLayout], values: list[Any]) -> None:
@@ -121,10 +121,7 @@ class LiveFrames:
 
     def _call(self, watcher: Any, callee: Any, args: Sequence[Any], kwargs: Any) -> bool:
         """Call from beneath stand-ins for the frames, and hand the result to the innermost."""
-        if watcher is None:
-            thunk = functools.partial(hook.call_unwatched, callee, tuple(args), kwargs)
-        else:
-            thunk = functools.partial(hook.call_watched, watcher, callee, tuple(args), kwargs)
+        thunk = functools.partial(watcher, callee, tuple(args), kwargs)
         stand_ins = [frame for frame in self._frames if not frame.is_ours]
         for frame in reversed(stand_ins):
             thunk = _stand_in(frame, thunk)

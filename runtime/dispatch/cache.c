@@ -262,8 +262,8 @@ static inline PyObject *finish(Cache *cache, Entry *entry, PyObject **owned)
         }
     }
     return PyErr_Format(PyExc_TypeError,
-                        "the backend's callable returned a %.100s that is not (exit, *values), "
-                        "which is what calling the graph returns",
+                        "the backend's callable returned something (%.100s) that is not "
+                        "(exit, *values), which is what calling the graph returns",
                         Py_TYPE(returned)->tp_name);
 }
 
@@ -460,7 +460,7 @@ Cache *adopted_cache(PyObject *code)
 {
     void *record = NULL;
     PyUnstable_Code_GetExtra(code, record_slot, &record);
-    return record ? ((Record *)record)->adopted : NULL;
+    return record && ((Record *)record)->policy != SKIP ? ((Record *)record)->adopted : NULL;
 }
 
 /* ---- For Python */

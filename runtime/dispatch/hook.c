@@ -224,7 +224,7 @@ static PyObject *call_with(PyObject *settings, PyObject *const *args, Py_ssize_t
 
 static PyObject *py_call_watched(PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
-    return call_with(count ? args[0] : NULL, args + 1, count - 1);
+    return call_with(count && args[0] != Py_None ? args[0] : NULL, args + 1, count - 1);
 }
 
 static PyObject *py_call_unwatched(PyObject *module, PyObject *const *args, Py_ssize_t count)

@@ -113,6 +113,31 @@ def test_run_compiles_a_hot_function_and_keeps_its_traceback(tmp_path):
     assert [str(script) in line for line in files] == [True, True]
 
 
+def test_run_serves_a_hot_function_beneath_a_hot_loop_that_breaks(tmp_path):
+    script = tmp_path / "hot.py"
+    source = """
+        import time
+        import framefuse
+        import numpy as np
+
+        def total(x):
+            return np.sqrt(x * x + 1.0).sum(), framefuse.is_compiling()
+
+        def epoch(x):
+            for _ in range(100):
+                time.time()
+                _, was_compiled = total(x)
+            return was_compiled
+
+        x, deadline = np.ones(100_000), time.time() + 60
+        while not epoch(x):
+            assert time.time() < deadline
+        print(all(epoch(x) for _ in range(5)))
+    """
+    script.write_text(textwrap.dedent(source))
+    assert run_python("-m", "framefuse", "run", script).stdout == "True\n"
+
+
 def test_run_serves_a_forked_child(tmp_path):
     script = tmp_path / "hot.py"
     source = """

@@ -5,13 +5,13 @@ from __future__ import annotations
 
 import argparse
 import copy
-import itertools
 import subprocess
 import sys
 import time
-from statistics import geometric_mean
+from statistics import geometric_mean, median
+from typing import Any
 
-from workkit import load_workloads
+from workkit import Function, load_workloads
 
 import framefuse
 from framefuse.runtime import background
@@ -19,24 +19,27 @@ from framefuse.runtime import background
 UNDER_RUN = ("-m", "framefuse", "run")
 
 
-def best_time(name: str, options: argparse.Namespace) -> float:
-    """Call it over and over, as a program would. The best call stands for the warm state."""
+def warm_time(name: str, options: argparse.Namespace) -> float:
+    """Call it over and over, as a program would; the median call, once compiling is over."""
     workload = load_workloads()[name]
     fn, args = workload.fn, workload.make(options.scale)
     if options.decorated:
         fn = framefuse.compile(fn)
-    times = []
-    for _ in ("warming up", "warm"):
-        deadline = time.perf_counter() + options.seconds / 2
-        for count in itertools.count():
-            if count >= 4 and time.perf_counter() > deadline:
-                break
-            fresh = copy.deepcopy(args)
-            start = time.perf_counter()
-            fn(*fresh)
-            times.append(time.perf_counter() - start)
+    for _ in range(1 if options.decorated else 2):  # the first may end before it has been noticed
+        call_times(fn, args, options.seconds)
         background.wait()
-    return min(times)
+    return median(call_times(fn, args, options.seconds))
+
+
+def call_times(fn: Function, args: tuple[Any, ...], seconds: float) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < deadline:
+        fresh = copy.deepcopy(args)
+        start = time.perf_counter()
+        fn(*fresh)
+        times.append(time.perf_counter() - start)
+    return times
 
 
 def in_a_process(name: str, launcher: tuple[str, ...], *flags: str) -> float:
@@ -48,12 +51,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="only workloads whose name contains this")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the work per call")
-    parser.add_argument("--seconds", type=float, default=3, help="how long each program runs")
+    parser.add_argument("--seconds", type=float, default=0.6, help="the length of each phase")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     parser.add_argument("--decorated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
-        print(best_time(options.only, options))
+        print(warm_time(options.only, options))
         return
     shares = []
     print(f"{'':<34}{'decorated':>12}{'under run':>12}{'speed':>8}")

@@ -179,6 +179,8 @@ class Fusion:
         if a.above & b.members:
             a, b = b, a
         try:
+            if a.nests[0].tasks[0].is_deposit or b.nests[0].tasks[0].is_deposit:
+                raise _Apart("one is a copy that goes past the caches")
             for other in others:
                 if other.above & a.members and b.above & other.members and other not in (a, b):
                     raise _Apart("something else must run between them")

@@ -271,6 +271,8 @@ class Kernel:
     Without axes the body runs once and holds at most one loop, which is where the parallelism is:
     that is how a whole array is reduced. Only such a kernel has `results`, the scalars that it
     returns, which are evaluated with the last run of statements.
+
+    is_deposit: it copies one stretch of memory to another, which will not be read soon.
     """
 
     axes: tuple[Axis, ...]
@@ -278,6 +280,7 @@ class Kernel:
     results: tuple[Term, ...] = ()
     scratch: tuple[Value, ...] = ()
     may_overlap: bool = False
+    is_deposit: bool = False
 
     @functools.cached_property
     def statements(self) -> list[Statement]:

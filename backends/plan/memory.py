@@ -109,6 +109,9 @@ class Memory:
     def defined(self, value: Value) -> int:
         return self._defined.get(value, NEVER)
 
+    def loops_around(self, node: Node) -> tuple[Node, ...]:
+        return self._loops[node]
+
     def binds(self, node: Node) -> list[Symbol]:
         """The symbols that a node binds, through its results or its region's parameters."""
         return self._binds.get(node, [])

@@ -14,6 +14,7 @@ from framefuse.backends.plan.assembly import assemble
 from framefuse.backends.plan.bounds import check_indices
 from framefuse.backends.plan.checkpoints import Checkpoints
 from framefuse.backends.plan.dependence import find_links
+from framefuse.backends.plan.deposits import mark_deposits
 from framefuse.backends.plan.fusion import Fusion
 from framefuse.backends.plan.inline import inline
 from framefuse.backends.plan.lowering import Lowering, Step
@@ -85,6 +86,8 @@ class _Scheduler:
         self._target, self._memory, self._terms = target, Memory(graph), Terms()
         lowering = Lowering(self._memory, self._terms, target)
         lowered = {node: lowering.steps(node) for node in graph.body.walk()}
+        if target.cache_bytes:
+            mark_deposits(lowered, self._memory, target.cache_bytes)
         self._steps: dict[Region, list[Step]] = {
             region: [step for node in region.nodes for step in lowered[node]]
             for region in regions(graph)

@@ -54,6 +54,7 @@ class Target:
     splits_borders: whether to peel the ends off an innermost loop, so that the rest is free of the
         conditions, clamps and remainders that pads, rolls and concatenations bring.
     warns: whether it reports float errors, and so needs the arithmetic of silent calls marked.
+    cache_bytes: a loop's copies to a larger array may be deposits; 0 for none.
     """
 
     supports: Callable[[Node], bool] = lambda primitive: True
@@ -69,3 +70,4 @@ class Target:
     matmul_product: Op = PRODUCT
     splits_borders: bool = True
     warns: bool = False
+    cache_bytes: int = 0

@@ -14,6 +14,7 @@ from framefuse.backends.c.host import nodes
 from framefuse.backends.c.host.interchange import interchange_loops
 from framefuse.backends.c.host.program import ENTRY, Program
 from framefuse.backends.c.host.simplify import simplify
+from framefuse.backends.c.kernels.distant import CACHE_BYTES
 from framefuse.backends.c.rows import share_out_rows
 from framefuse.backends.plan.target import Target
 from framefuse.graph import ops
@@ -29,7 +30,8 @@ watch("num_threads", lambda _: _engine.set_thread_count(cpu.thread_count()))
 
 
 def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, ...]]:
-    planned = plan_beside_blas(graph, Target(supports=_supports, warns=True))
+    target = Target(supports=_supports, warns=True, cache_bytes=CACHE_BYTES)
+    planned = plan_beside_blas(graph, target)
     simplify(planned, graph)
     interchange_loops(planned)
     share_out_rows(planned)

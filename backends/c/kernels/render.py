@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from framefuse.backends.c.kernels import costs, terms
+from framefuse.backends.c.kernels import costs, distant, terms
 from framefuse.backends.c.kernels.flags import FlagWatch
 from framefuse.backends.c.kernels.hoisting import Hoisting, is_worth_keeping
 from framefuse.backends.c.kernels.jam import jam
@@ -82,7 +82,7 @@ def render_kernel(
     inline = nest.cost < _INLINE_CYCLES and isinstance(nest.points, int) and not watch.always_reads
     renderer = _Renderer(kernel, writer, machine, watch)
     signature = f"int {name}({', '.join(renderer.parameters) or 'void'})"
-    renderer.kernel(nest)
+    renderer.kernel(nest, serial)
     if inline:
         header = f"FF_INLINE {signature}"
     else:
@@ -132,7 +132,10 @@ class _Renderer:
         self.parameters.append(f"{type} {name}".replace("* ", "*"))
         return name
 
-    def kernel(self, nest: Nest) -> None:
+    def kernel(self, nest: Nest, serial: bool) -> None:
+        if self._kernel.is_deposit:
+            distant.write_deposit(self._kernel, self._root, serial)
+            return
         with self._watch.function():
             self._nest(nest, _Place(self._root))
 

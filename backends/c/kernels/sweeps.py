@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from framefuse.backends.c.kernels import costs, terms
+from framefuse.backends.c.kernels import costs, distant, terms
 from framefuse.backends.c.kernels.reductions import Tile
 from framefuse.backends.c.kernels.schedule import STRIP
 from framefuse.backends.c.kernels.scope import Lanes, Scope
@@ -76,7 +76,8 @@ class Sweep:
         elif rest != 0 and not self._stages and self._masks_are_free():
             with writer.count(start, stop, count, "i") as position:
                 active = writer.let("int64_t", f"ff_size_min({stop} - {position}, {count})")
-                body(self._at(position, active))
+                self._fetch_ahead(scope := self._at(position, active))
+                body(scope)
         else:
             self._whole_vectors(f"{stop} - {count - 1}", body)
             if rest != 0:
@@ -129,7 +130,14 @@ class Sweep:
         if unrolled > 1:
             self.scope.writer.line(f'_Pragma("GCC unroll {unrolled}")')
         with self._each_vector(self.start, stop) as (scope, _):
+            self._fetch_ahead(scope)
             body(scope)
+
+    def _fetch_ahead(self, scope: Scope) -> None:
+        if self.flat:
+            accesses = [a for a in (*self._terms, *self._statements) if isinstance(a, Load | Store)]
+            for access in distant.leading_accesses(accesses, self.axis):
+                distant.fetch_ahead(scope, access)
 
     @contextlib.contextmanager
     def _each_vector(self, start: str, stop: str) -> Iterator[tuple[Scope, str]]:
@@ -210,6 +218,7 @@ class Sweep:
                     kept[last] = self._call_borrowed(last, table, f"{end} - {first}")
                     done.add(last)
             with stage() as (scope, _):
+                self._fetch_ahead(scope)
                 body(scope)
 
     def _call_borrowed(self, term: Term, table: str, points: str) -> str:

@@ -73,3 +73,26 @@ FF_INLINE int64_t ff_size_clamp(int64_t size, int64_t low, int64_t high) {
 FF_INLINE int64_t ff_size_wrap(int64_t index, int64_t extent) {
   return index < 0 ? index + extent : index;
 }
+
+/* A copy whose whole cache lines go straight to memory. */
+FF_OUTLINE void ff_deposit(char *target, const char *source, int64_t bytes) {
+#if defined(__x86_64__)
+  typedef char Piece __attribute__((vector_size(16), aligned(1)));
+  int64_t at = -(uintptr_t)target % 64;
+  if (at < bytes) {
+    __builtin_memcpy(target, source, at);
+    for (; at + 64 <= bytes; at += 64)
+      _Pragma("GCC unroll 4") for (int k = 0; k < 4; k++) {
+        Piece *to = (Piece *)(target + at) + k, piece = ((const Piece *)(source + at))[k];
+#ifdef __AVX__
+        __asm__ volatile("vmovntdq %1, %0" : "=m"(*to) : "x"(piece));
+#else
+        __asm__ volatile("movntdq %1, %0" : "=m"(*to) : "x"(piece));
+#endif
+      }
+    __asm__ volatile("sfence" ::: "memory");
+    target += at, source += at, bytes -= at;
+  }
+#endif
+  __builtin_memcpy(target, source, bytes);
+}

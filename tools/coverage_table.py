@@ -55,21 +55,26 @@ Lowered in part
 Outside these limits each is a library call.
 
 ==============================  ================================================================
-``convolve``, ``correlate``     Up to 16 taps.
-``histogram``                   Equal bins of float64.
+``convolve``, ``correlate``     Real vectors. The filter has up to 16 taps, or is under a quarter
+                                as long as the signal.
+``histogram``, ``histogram2d``  Equal bins, or for ``histogram`` given edges and no weights.
 ``searchsorted``, ``digitize``  A rising table of under 65,536 entries, and at least as many keys.
-``interp``                      Up to 127 finite knots, and at least as many points.
+``interp``                      Finite knots: up to 127 and at least as many points, or more with
+                                32 points for each.
 ``isin``                        Up to 16 candidates.
-``repeat``                      One count for all elements.
-``einsum``                      Without ``optimize``.
-``subtract.reduce``             Along the last axis.
-``unravel_index``               One position.
-``linalg.inv``, ``solve``       One float64 matrix up to 4 x 4, not nearly singular. They agree
-                                with LAPACK to rounding.
+``median``                      Along axes with up to 27 elements, of an array with other axes.
+``sort``                        Likewise, up to 9 elements.
+``pad``                         Modes ``constant``, ``edge``, ``wrap``, ``reflect``, ``symmetric``.
+``insert``                      At one position.
+``delete``                      One position, or several along the first axis.
+``linalg.inv``, ``solve``       Float64 matrices up to 4 x 4, one or a stack, not nearly singular.
+                                They agree with LAPACK to rounding.
+``linalg.det``                  A stack of such matrices.
 ==============================  ================================================================
 
-Lowered ``einsum``, ``vdot``, ``convolve``, ``correlate`` and weighted ``bincount`` warn of overflow
-and invalid values as any sum of products does, where NumPy's are silent. They never raise for it.
+NumPy's ``einsum``, ``vdot``, ``convolve``, ``correlate``, ``inv`` and ``solve``, and its weighted
+``bincount`` and ``histogram``, do not warn of overflow or invalid values. Lowered, they do only in
+a kernel that they share with arithmetic that would. They never raise for it.
 
 Callbacks
 ---------
@@ -105,6 +110,11 @@ EXAMPLES = {
     "imag": (array(6, dtype=complex),),
     "linalg.inv": (array(3, 3),),
     "linalg.solve": (array(3, 3), array(3)),
+    "linalg.det": (array(6, 3, 3),),
+    "linalg.matrix_power": (MATRIX, 3),
+    "linalg.multi_dot": ([MATRIX] * 3,),
+    "ravel_multi_index": ((INTEGERS, INTEGERS), (6, 6)),
+    "vander": (VECTOR, 3),
     "ndarray.item": (VECTOR, 0),
     "put_along_axis": (VECTOR, INTEGERS, 0.0, 0),
     "putmask": (VECTOR, MASK, 0.0),

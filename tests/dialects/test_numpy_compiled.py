@@ -20,12 +20,33 @@ LARGER = np.vectorize(lambda a, b: a if a > b else b, otypes=[np.float32])
         lambda x: np.convolve(x[0] * 2, x[1, :5], "same"),
         lambda x: np.histogram(x, 12, weights=x * x),
         lambda x: np.corrcoef(x),
+        lambda x: np.convolve(x.ravel(), x[1], "same"),
+        lambda x: np.gradient(np.unwrap(x * 3), np.cumsum(abs(x[0])), axis=1),
+        lambda x: np.linalg.solve(x.reshape(-1, 2, 2) + 9 * np.eye(2), x[0, :2]),
         lambda x: np.einsum("ij,kj,k->i", x, x, x[:, 0]),
         lambda x: np.nanstd(np.where(x > 1, np.nan, x), axis=0),
     ],
 )
 def test_lowered_whole(function):
     check(function, TABLE, library_calls=0)
+
+
+@pytest.mark.parametrize("length", [2, 5, 9])
+def test_short_rows_are_ranked_in_one_kernel_each(length):
+    rows = np.where(abs(TABLE) > 2, np.nan, TABLE.round(1))[:, :length]
+    check(lambda x: np.median(x, 1), rows, exact=True, kernels=1, library_calls=0)
+    check(lambda x: np.sort(x) + 0, rows, exact=True, library_calls=0)
+
+
+def test_a_contraction_of_an_array_whose_strides_change_stays_native(caplog):
+    def rotate(state, gate, steps):
+        for _ in range(steps):
+            state = np.moveaxis(np.tensordot(gate, state, (1, 1)), 0, 2)
+        return state
+
+    caplog.set_level("DEBUG", "framefuse.fusion")
+    check(rotate, TABLE[0, :27].reshape(3, 3, 3), TABLE[:3, :3], 20, library_calls=0)
+    assert "op by op" not in caplog.text
 
 
 def solve_each(matrices, right):

@@ -174,5 +174,9 @@ def test_cupy_and_numpy_arrays_do_not_mix(on_device, source):
 def test_coverage_table_finds_a_lowered_call_for_every_rule():
     tables = dict(coverage_table.sections())
     levels = {name: cpu for name, (cpu, _) in tables["Functions"].items()}
-    assert (levels["sum"], levels["sort"], levels["save"]) == ("lowered", "library call", "break")
+    assert [levels[name] for name in ("sum", "unique", "save")] == [
+        "lowered",
+        "library call",
+        "break",
+    ]
     assert not [name for name in levels if name in EXPANSIONS and levels[name] != "lowered"]

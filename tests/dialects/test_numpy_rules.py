@@ -187,6 +187,7 @@ def test_special_functions():
 def test_newer_functions():
     check_variants("np.matvec(t, a[:3]), np.matvec(a, v), np.vecmat(v, c)", lowered=True)
     check_variants("np.vecmat(a[:3, :4].copy(), t), np.cumulative_sum(v)", lowered=True)
+    check_variants("np.cumulative_prod(t, axis=1, include_initial=True)", lowered=True)
 
 
 def _accepted(row, make_samples):

@@ -158,6 +158,11 @@ ARRAYS = _forms(
         np.unravel_index({integers} % 24, (2, 3, 4))[<0|1|2>]
         np.histogram({array}, <3|10|{small}|[-2, 0, 1, 5]><|, (-2, 3)|, (0, 2.5), True>)[<0|0|1>]
         np.histogram2d({short}, {alike}, {small}<|, [(-2, 3), (0, 1.5)]>)[0]
+        np.delete({array}, {integers}<|, axis=0>)
+        np.resize({array}, <{small}|(2, {small})>)
+        np.<median|sort>({array}, axis={axis})
+        np.unwrap({array}.real, axis={axis})
+        np.triu_indices({small}, {integer})[<0|1>]
         np.vander({short}.real, <2|4>)
         np.polynomial.polynomial.polyval({array}.real, {short}[:3].real)
     """,

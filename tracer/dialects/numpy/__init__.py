@@ -12,6 +12,7 @@ from framefuse.tracer.dialects.numpy import (  # noqa: F401
     histograms,
     indexing,
     neighbours,
+    networks,
     operators,
     pointwise,
     products,

@@ -18,7 +18,7 @@ from framefuse.tracer.dialects.numpy.broadcasting import (
     fit,
     writable,
 )
-from framefuse.tracer.dialects.numpy.indexing import refuse_view_of
+from framefuse.tracer.dialects.numpy.indexing import refuse_view_of, true_positions
 from framefuse.tracer.dialects.numpy.registry import expands
 from framefuse.tracer.dialects.numpy.terms import (
     DType,
@@ -255,6 +255,25 @@ def tril(xp: Namespace, m: Any, k: Any = 0) -> Term:
 def triu(xp: Namespace, m: Any, k: Any = 0) -> Term:
     m = _matrices(xp, m)
     return xp.where(xp.tri(*m.shape[-2:], xp.integer(k) - 1, bool), m.dtype.type(0), m)
+
+
+def _triangle_indices(is_upper: bool, xp: Namespace, n: Any, k: Any = 0, m: Any = None) -> Any:
+    offsets, k = _diagonal_offsets(xp, n, m), xp.integer(k)
+    if xp.library != "numpy":
+        raise NoRule("a layout of CuPy's choosing")
+    return tuple(true_positions(offsets >= k if is_upper else offsets <= k))
+
+
+def _triangle_indices_from(is_upper: bool, xp: Namespace, arr: Any, k: Any = 0) -> Any:
+    if xp.ndarray(arr).ndim != 2:
+        raise NoRule("not a matrix")
+    rows, columns = xp.shape(arr)
+    return _triangle_indices(is_upper, xp, rows, k, columns)
+
+
+for _name, _is_upper in (("tril", False), ("triu", True)):
+    expands(f"{_name}_indices")(functools.partial(_triangle_indices, _is_upper))
+    expands(f"{_name}_indices_from")(functools.partial(_triangle_indices_from, _is_upper))
 
 
 def _matrices(xp: Namespace, m: Any) -> Term:

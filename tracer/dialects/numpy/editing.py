@@ -37,9 +37,22 @@ def _spliced(x: Term, axis: int, start: Size, stop: Size, *middle: Term) -> Term
     return arranged(joined, layout.named_order("A", x.ndim, x))
 
 
+def _without(x: Term, axis: int, key: Any) -> Term:
+    xp = x.xp
+    if type(key) is slice or xp.ndim(key) != 1 or (x.ndim > 1 and axis):
+        raise NoRule("not a vector of positions along the first axis")
+    if not layout.is_dense(x) and x.ndim > 1:
+        raise NoRule("the layout depends on the number of positions")
+    kept = xp.ones(x.shape[axis], bool)
+    kept[key] = False
+    return x[kept]
+
+
 @expands("delete")
 def delete(xp: Namespace, arr: Any, obj: Any, axis: Any = None) -> Term:
     x, axis = _along(xp, arr, axis)
+    if type(obj) is slice or xp.ndim(obj):
+        return _without(x, axis, obj)
     position = indexing.position(xp, xp.integer(obj), x.shape[axis])
     return _spliced(x, axis, position, position + 1)
 
@@ -98,6 +111,8 @@ def choose_by_index(xp: Namespace, a: Any, choices: Any, *, mode: Any = "raise")
 @expands("ravel_multi_index")
 def ravel_multi_index(xp: Namespace, multi_index: Any, dims: Any, mode: Any = "raise") -> Term:
     lengths = xp.lengths(dims)
+    if isinstance(multi_index, Term) and multi_index.shape[:1] == (len(lengths),):
+        multi_index = xp.unstack(multi_index)
     if type(multi_index) not in (list, tuple) or not lengths or len(multi_index) != len(lengths):
         raise NoRule("not one index for each axis")
     for length in lengths:  # so that their product cannot overflow

@@ -184,14 +184,18 @@ def _optimised(
 
 
 @expands("einsum")
-def einsum(xp: Namespace, *arguments: Any, out: Any = None, optimize: Any = False) -> Term:
+def einsum(
+    xp: Namespace, *arguments: Any, out: Any = None, dtype: Any = None, optimize: Any = False
+) -> Term:
     if len(arguments) < 2:
         raise NoRule("no operands")
     subscripts, *arrays = _spelt_out(arguments)
     if out is not None:
-        return deliver(einsum(xp, subscripts, *arrays, optimize=optimize), out)
+        return deliver(einsum(xp, subscripts, *arrays, dtype=dtype, optimize=optimize), out)
     operands = [xp.asarray(x) for x in arrays]
     inputs, output = _parse_subscripts(subscripts, [x.ndim for x in operands])
+    if dtype is not None and xp.dtype(dtype) != xp.common_dtype(*operands):
+        raise NoRule("a sum in another dtype")
     dtype = xp.common_dtype(*operands)
     if isinstance(optimize, Term):
         optimize = bool(optimize)

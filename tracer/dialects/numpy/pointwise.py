@@ -153,8 +153,17 @@ expands("isneginf")(functools.partial(_infinite, -math.inf))
 
 @expands("nan_to_num")
 def nan_to_num(
-    xp: Namespace, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+    xp: Namespace,
+    x: Any,
+    copy: Any = True,
+    nan: Any = 0.0,
+    posinf: Any = None,
+    neginf: Any = None,
 ) -> Term:
+    if not copy:
+        if not xp.ndarray(x).ndim or not xp.ndarray(x).given:
+            raise NoRule("nothing to change in place")
+        return deliver(nan_to_num(xp, x, True, nan, posinf, neginf), x)
     x = xp.strong(x)
     info = np.finfo(x.dtype) if x.dtype.kind == "f" else None
     if info is None or any(xp.term(n).ndim for n in (nan, posinf, neginf) if n is not None):

@@ -47,6 +47,8 @@ def dot(xp: Namespace, a: Any, b: Any, out: Any = None) -> Term:
     a, b = xp.strong(a), xp.strong(b)
     if not a.ndim and not b.ndim and out is None:
         return a * b
+    if a.ndim and b.ndim > 2 and out is None:
+        return tensordot(xp, a, b, (-1, -2))
     if not a.ndim or not b.ndim or b.ndim > 2 or (out is not None and not _is_plain(out)):
         raise NoRule("not a matrix product")
     return deliver(_product(a, b, keep_order=False), out)
@@ -100,7 +102,7 @@ expands("vecmat")(lambda xp, a, b, /: _batched(xp, b, a, -2))
 @expands("inner")
 def inner(xp: Namespace, a: Any, b: Any, /) -> Term:
     b = xp.strong(b)
-    return dot(xp, a, xp.transpose(b) if b.ndim == 2 else b)
+    return dot(xp, a, xp.swapaxes(b, -1, -2) if b.ndim > 1 else b)
 
 
 @expands("outer")
@@ -119,8 +121,9 @@ def outer_of_vectors(xp: Namespace, a: Any, b: Any, /) -> Term:
 @expands("kron")
 def kron(xp: Namespace, a: Any, b: Any) -> Term:
     a, b = xp.ndarray(a), xp.ndarray(b)
-    if a.ndim != b.ndim or not a.ndim or not (layout.is_dense(a) and layout.is_dense(b)):
-        raise NoRule("not two dense arrays of one rank")
+    if not a.ndim or not b.ndim:
+        raise NoRule("no axes")
+    a, b = (xp.array(x, copy=None, ndmin=max(a.ndim, b.ndim)) for x in (a, b))
     ndim = 2 * a.ndim
     blocks = a.spread(range(0, ndim, 2), ndim) * b.spread(range(1, ndim, 2), ndim)
     return xp.reshape(blocks, [m * n for m, n in zip(a.shape, b.shape, strict=True)])
@@ -162,8 +165,8 @@ def grouped(x: Term, *groups: Sequence[int]) -> Term:
     """With each group of axes merged into one."""
     shape = [sizes.product(x.shape[k] for k in group) for group in groups]
     x = x.permute([k for group in groups for k in group])
-    # A check on a length from the data could fail, and a copy is never wrong.
-    from_data = any(sizes.hint(n) is None for n in x.shape)
+    # A check on a length or a stride from the data could fail, and a copy is never wrong.
+    from_data = any(sizes.hint(n) is None for n in (*x.shape, *x.strides))
     if from_data and layout.reshaped_strides(x, shape, asks=False) is None:
         x = x.copy()
     return x.xp.reshape(x, shape)

@@ -81,7 +81,7 @@ def linspace(
     working = xp.common_dtype(start, stop, xp.term(1.0))
     if start.ndim or stop.ndim or working.char not in "fd" or xp.library == "cupy":
         raise NoRule("not a range of real numbers")
-    (count,) = xp.lengths(num)
+    (count,) = xp.lengths([num])
     intervals = count - 1 if endpoint else count
     xp.assume(sizes.less(0, intervals))
     start, stop = start.to(working), stop.to(working)
@@ -179,3 +179,21 @@ def _sliced_grid(sparse: bool, xp: Namespace, grid: Any, key: Any) -> Any:
 
 expands("mgrid")(functools.partial(_sliced_grid, False))
 expands("ogrid")(functools.partial(_sliced_grid, True))
+
+
+def _frequencies(is_real: bool, xp: Namespace, n: Any, d: Any = 1.0) -> Term:
+    count, spacing = xp.integer(n), xp.term(d)
+    is_double = spacing.dtype in (FLOAT64, INT64) and not spacing.is_array
+    if not is_double or xp.term(n).is_array or xp.library != "numpy":
+        raise NoRule("not a count and a double, on the host")
+    xp.assume(sizes.less(0, count))
+    spacing = spacing.to(FLOAT64)
+    xp.assume((abs(spacing) > 1e-100) & (abs(spacing) < 1e100))  # else Python and NumPy differ
+    cycles = xp.iota([count // 2 + 1 if is_real else count], AXES[0])
+    if not is_real:
+        cycles = xp.where(cycles > (count - 1) // 2, cycles - count, cycles)
+    return cycles * (1.0 / (spacing * count))
+
+
+expands("fft.fftfreq")(functools.partial(_frequencies, False))
+expands("fft.rfftfreq")(functools.partial(_frequencies, True))

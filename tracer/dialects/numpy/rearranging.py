@@ -136,9 +136,14 @@ def block(xp: Namespace, arrays: Any) -> Term:
     return arranged(joined(arrays, ndim - depth), range(ndim))
 
 
+def _counted(xp: Namespace, part: slice) -> Term:
+    return xp.arange(0 if part.start is None else part.start, xp.term(part.stop), part.step)
+
+
 def _shorthand(xp: Namespace, key: Any) -> list[Term]:
     """The items of `r_[...]` or `c_[...]`, among which Python numbers are weak."""
-    parts = [xp.term(x) for x in (key if type(key) is tuple else (key,))]
+    items = key if type(key) is tuple else (key,)
+    parts = [_counted(xp, x) if type(x) is slice else xp.term(x) for x in items]
     if not parts or any(x.ndim > 2 for x in parts):
         raise NoRule("not vectors and matrices")
     dtype = xp.common_dtype(*parts)
@@ -194,6 +199,13 @@ def tile(xp: Namespace, A: Any, reps: Any) -> Term:
         AXES[k] if counts[k] == 1 else AXES[k] % lengths[k] for k in range(ndim - x.ndim, ndim)
     ]
     return gather(x, [m * n for m, n in zip(counts, lengths, strict=True)], index)
+
+
+@expands("resize")
+def resize(xp: Namespace, a: Any, new_shape: Any) -> Term:
+    x, shape = views.flat(xp.ndarray(a)), xp.lengths(new_shape)
+    xp.assume(sizes.less(0, x.size))
+    return xp.reshape(gather(x, [sizes.product(shape)], [AXES[0] % x.size]), shape)
 
 
 def _sources_of_repeats(xp: Namespace, repeats: Any, length: Size) -> Term:
@@ -380,6 +392,16 @@ def putmask(xp: Namespace, a: Any, /, mask: Any, values: Any) -> None:
     xp.copyto(target, values, where=mask.to(BOOL))
 
 
+@expands("put", "ndarray.put")
+def put(xp: Namespace, a: Any, indices: Any, values: Any, /) -> None:
+    target, positions, values = writable(a), views.flat(_positions(xp, indices)), xp.term(values)
+    if not layout.is_dense(target) or values.ndim > 1 or values.dtype != target.dtype:
+        raise NoRule("not a dense array, and values of its dtype")
+    if values.ndim:  # which NumPy would repeat or cut short
+        xp.assume(sizes.equal(values.size, positions.size))
+    xp.reshape(target, -1)[positions] = values
+
+
 @expands("ix_")
 def open_mesh(xp: Namespace, *vectors: Any) -> tuple[Term, ...]:
     parts = [xp.ndarray(x) for x in vectors]
@@ -395,7 +417,7 @@ def open_mesh(xp: Namespace, *vectors: Any) -> tuple[Term, ...]:
 @expands("flat.getitem")
 def flat_getitem(xp: Namespace, x: Term, key: Any) -> Term:
     if type(key) is not slice:
-        key = xp.integer(key)
+        key = _positions(xp, key) if isinstance(key, Term) and key.ndim == 1 else xp.integer(key)
     picked = views.flat(x)[key]
     return picked.copy() if picked.is_array else picked
 

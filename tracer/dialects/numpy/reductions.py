@@ -243,11 +243,23 @@ expands("cumprod", "ndarray.cumprod")(functools.partial(_cumulative, np.multiply
 
 
 def _cumulative_standard(
-    ufunc: np.ufunc, xp: Namespace, x: Any, /, *, axis: Any = None, dtype: Any = None
+    ufunc: np.ufunc,
+    xp: Namespace,
+    x: Any,
+    /,
+    *,
+    axis: Any = None,
+    dtype: Any = None,
+    include_initial: Any = False,
 ) -> Term:
     if axis is None and xp.ndim(x) != 1:
         raise NoRule("no axis")
-    return _cumulative(ufunc, xp, x, axis, dtype)
+    totals = _cumulative(ufunc, xp, x, axis, dtype)
+    if not include_initial:
+        return totals
+    axis = 0 if axis is None else xp.axis(axis, totals.ndim)
+    start = xp.full_like(totals, ufunc.identity, shape=reduced_shape(totals.shape, [axis], True))
+    return xp.concatenate([start, totals], axis)
 
 
 expands("cumulative_sum")(functools.partial(_cumulative_standard, np.add))

@@ -126,8 +126,9 @@ def interp(space: Namespace, x: Any, xp: Any, fp: Any, left: Any = None, right: 
 def isin(xp: Namespace, element: Any, test_elements: Any, *, invert: Any = False) -> Term:
     x, candidates = xp.ndarray(element), views.flat(xp.ndarray(test_elements))
     few = isinstance(candidates.size, int) and 0 < candidates.size <= _MAX_CANDIDATES
-    if not few or not x.ndim or x.dtype.kind != candidates.dtype.kind:
-        raise NoRule("not a few candidates of the elements' kind")
+    kinds = {x.dtype.kind, candidates.dtype.kind}
+    if not few or not x.ndim or (len(kinds) > 1 and kinds != {"i", "f"}):
+        raise NoRule("not a few candidates of a kind like the elements'")
     matches = (xp.equal(x, candidates[k]) for k in range(xp.static(candidates.size)))
     found = functools.reduce(operator.or_, matches)
     return arranged(~found if invert else found, range(x.ndim))
@@ -149,7 +150,7 @@ def bincount(xp: Namespace, x: Any, /, weights: Any = None, minlength: Any = 0) 
     last = xp.max(slots)
     xp.assume((xp.min(slots) >= 0) & (last < 2**31))
     length = xp.python(xp.maximum(last + 1, least), int).operand.size
-    length.lower = 1
+    length.lower = 0
     totals, xp.silent = xp.zeros(length, amounts.dtype), True
     scatter(totals, Selection(x.shape, [slots]), amounts, ops.OPS["add"])
     return totals

@@ -12,7 +12,13 @@ from framefuse.graph import sizes
 from framefuse.graph.builder import NoRule, WouldRaise
 from framefuse.tracer.dialects.numpy import views
 from framefuse.tracer.dialects.numpy.broadcasting import choose, deliver, fit, stretch
-from framefuse.tracer.dialects.numpy.reductions import ABSENT, reduce, reduced_shape, reduction_axes
+from framefuse.tracer.dialects.numpy.reductions import (
+    ABSENT,
+    reduce,
+    reduced_shape,
+    reduction_axes,
+    refuse_reversed,
+)
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, expands
 from framefuse.tracer.dialects.numpy.terms import (
     BOOL,
@@ -84,8 +90,13 @@ def var(
     keepdims: Any = False,
     *,
     where: Any = True,
+    correction: Any = ABSENT,
 ) -> Term:
     x, ddof = xp.strong(a), xp.static(ddof)
+    if correction is not ABSENT:
+        if ddof:
+            raise NoRule("two names for one number")
+        ddof = xp.static(correction)
     count = _count(xp, x, axis, keepdims, where, max(ddof, 0))
     x = _inexact(x) if dtype is None else x
     centre = mean(xp, x, axis, dtype or x.dtype, keepdims=True, where=where)
@@ -102,12 +113,9 @@ def _deviation(variance: Any) -> Any:
         out: Any = None,
         ddof: Any = 0,
         keepdims: Any = False,
-        *,
-        where: Any = True,
+        **options: Any,
     ) -> Term:
-        return deliver(
-            xp.sqrt(variance(xp, a, axis, dtype, None, ddof, keepdims, where=where)), out
-        )
+        return deliver(xp.sqrt(variance(xp, a, axis, dtype, None, ddof, keepdims, **options)), out)
 
     return rule
 
@@ -278,6 +286,7 @@ def _nan_extremum(
     initial: Any = ABSENT,
     where: Any = True,
 ) -> Term:
+    refuse_reversed(xp, out)
     result = reduce(ufunc, xp, a, axis, None, None, keepdims, initial, where)
     if result.dtype.kind in "fc" and xp.library == "numpy":
         xp.assume(~xp.isnan(result))

@@ -35,6 +35,7 @@ BOOL, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, "? i8 u8 f2 f4 f8
 NUMPY_VERSION = tuple(map(int, np.__version__.split(".")[:2]))
 
 _MAX_ELEMENTS = 2**46
+_MAX_LISTED = 8  # elements of a vector that stands for a shape or the like
 _LOOK_BACK = 64  # nodes searched for a result to reuse; a bound keeps tracing linear
 
 
@@ -366,11 +367,16 @@ class Namespace:
                 if node.call and node.call.target is operator.index and node.args[0] is value:
                     if node.results and node.result.type == INT:
                         return node.result
+        return self._beforehand(operator.index, value)
+
+    def _beforehand(self, function: Any, value: Value, *constants: Any) -> Value:
         side = Builder()
         side.nodes, side.location = self._region, self.builder.location
-        xp = Namespace(side, self.library)
-        rule = EXPANSIONS["operator.index"]
-        return side.call(operator.index, [value], {}, lambda: rule(xp, Term(xp, value)).operand)
+        xp, rule = Namespace(side, self.library), EXPANSIONS[f"operator.{function.__name__}"]
+        given = Term(xp, value)
+        return side.call(
+            function, [value, *constants], {}, lambda: rule(xp, given, *constants).operand
+        )
 
     def static(self, x: Any) -> int:
         """An integer that shapes the graph itself, such as an axis."""
@@ -380,7 +386,14 @@ class Namespace:
         return self.builder.specialise(size) if isinstance(size, Expr) else size
 
     def integers(self, x: Any) -> list[Size]:
-        """One integer or a sequence of them."""
+        """One integer, or a sequence or a short vector of them."""
+        if isinstance(x, Term) and x.given and x.ndim == 1 and self.library == "numpy":
+            if x.dtype.kind != "i" or x.shape[0] not in range(1, _MAX_LISTED + 1):
+                raise NoRule("not a few integers")
+            items = (
+                self._beforehand(operator.getitem, x.operand, k) for k in range(self.static(x.size))
+            )
+            x = [Term(self, item, given=True) for item in items]
         return [self.integer(item) for item in (x if type(x) in (tuple, list, range) else [x])]
 
     def lengths(self, x: Any) -> Shape:

@@ -57,6 +57,15 @@ def moveaxis(xp: Namespace, a: Any, source: Any, destination: Any) -> Term:
     return a.permute([moved[axis] if axis in moved else next(others) for axis in range(a.ndim)])
 
 
+@expands("rollaxis")
+def rollaxis(xp: Namespace, a: Any, axis: Any, start: Any = 0) -> Term:
+    a = xp.ndarray(a)
+    axis, start = xp.axis(axis, a.ndim), xp.static(start)
+    if not 0 <= start <= a.ndim:
+        raise NoRule("an unusual place")
+    return moveaxis(xp, a, axis, start - (axis < start))
+
+
 def _target_shape(xp: Namespace, total: Size, requested: Any) -> Shape:
     shape = xp.integers(requested)
     unknown = [k for k, n in enumerate(shape) if not xp.settle(sizes.at_most(0, n), expect=True)]
@@ -234,11 +243,15 @@ def sliding_window_view(
     return x.view([*shape, *window], index, writeable=bool(writeable))
 
 
+def _are_cuts(given: Any) -> bool:
+    return type(given) in (list, tuple, range) or (isinstance(given, Term) and given.ndim > 0)
+
+
 @expands("array_split")
 def array_split(xp: Namespace, ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Term]:
     ary = xp.ndarray(ary)
     axis = xp.axis(axis, ary.ndim)
-    if type(indices_or_sections) in (list, tuple, range):
+    if _are_cuts(indices_or_sections):
         cuts = [None, *xp.integers(indices_or_sections), None]
         return [ary.along(axis, slice(*bounds)) for bounds in itertools.pairwise(cuts)]
     count = xp.static(indices_or_sections)
@@ -256,7 +269,7 @@ def _section(x: Term, axis: int, start: Size, length: Size) -> Term:
 @expands("split")
 def split(xp: Namespace, ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Term]:
     parts = array_split(xp, ary, indices_or_sections, axis)
-    if type(indices_or_sections) not in (list, tuple, range):
+    if not _are_cuts(indices_or_sections):
         xp.match(xp.size(ary, axis) % len(parts), 0)
     return parts
 

@@ -1,6 +1,7 @@
 """The manual's examples run as shown, its tables are complete, and the quick start works."""
 
 import doctest
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -34,3 +35,15 @@ def test_quick_start(monkeypatch):
     monkeypatch.setenv("FRAMEFUSE_SUPPRESS_ERRORS", "0")
     output = subprocess.check_output([sys.executable, ROOT / "examples/quickstart.py"], text=True)
     assert output.count("results agree") == 2
+
+
+def test_every_file_that_the_manual_names_exists():
+    folders = ("api", "backends", "examples", "graph", "runtime", "tests", "tools", "tracer")
+    paths = [f"/{path.relative_to(ROOT)}" for name in folders for path in (ROOT / name).rglob("*")]
+    named = {
+        name
+        for page in ROOT.glob("docs/**/*.rst")
+        for name in re.findall(r"``([\w/]+\.(?:py|c|h|txt))``", page.read_text("utf-8"))
+    }
+    assert named
+    assert not [name for name in named if not any(path.endswith(f"/{name}") for path in paths)]

@@ -17,6 +17,7 @@ import framefuse
 from framefuse.runtime import background
 
 UNDER_RUN = ("-m", "framefuse", "run")
+PATIENCE_SECONDS = 10  # for a function to be noticed; past that it is timed as it is
 
 
 def warm_time(name: str, options: argparse.Namespace) -> float:
@@ -25,9 +26,12 @@ def warm_time(name: str, options: argparse.Namespace) -> float:
     fn, args = workload.fn, workload.make(options.scale)
     if options.decorated:
         fn = framefuse.compile(fn)
-    for _ in range(1 if options.decorated else 2):  # the first may end before it has been noticed
-        call_times(fn, args, options.seconds)
+    deadline = time.perf_counter() + PATIENCE_SECONDS
+    while not framefuse.stats().graphs and time.perf_counter() < deadline:
+        call_times(fn, args, 0)
+    for _ in range(2):  # a second version may follow the first
         background.wait()
+        call_times(fn, args, 0)
     return median(call_times(fn, args, options.seconds))
 
 
@@ -51,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="only workloads whose name contains this")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the work per call")
-    parser.add_argument("--seconds", type=float, default=0.6, help="the length of each phase")
+    parser.add_argument("--seconds", type=float, default=0.7, help="how long to time each for")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     parser.add_argument("--decorated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

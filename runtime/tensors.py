@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -17,6 +17,22 @@ def is_strided(tensor: torch.Tensor) -> bool:
     """Whether its shape, strides and dtype describe it."""
     is_special = tensor.is_nested or tensor.is_quantized or torch._is_functional_tensor(tensor)
     return tensor.layout is torch.strided and not is_special
+
+
+def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator's schema says it changes, as a dispatch mode is given them."""
+    return [
+        args[position] if position < len(args) else kwargs.get(parameter.name)
+        for position, parameter in enumerate(func._schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+    ]
+
+
+def count_writes_to_lists(written: Sequence[Any]) -> None:
+    """The kernels of `torch._foreach_*` count their own writes, but not under a dispatch mode."""
+    for argument in written:
+        if type(argument) in (list, tuple):
+            torch.autograd.graph.increment_version(argument)
 
 
 def begin_checkpoint(options: tuple[tuple[str, Any], ...]) -> None:

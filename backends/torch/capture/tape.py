@@ -15,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from framefuse.graph.ir import leaves, map_leaves
+from framefuse.runtime.tensors import count_writes_to_lists, written_by
 
 aten = torch.ops.aten
 
@@ -109,7 +110,8 @@ class Tape(TorchDispatchMode):
         operands = leaves((args, kwargs))
         _require_strided(func, operands)
         given = map_leaves(self._operand, (args, kwargs))
-        written = [self.window(x).buffer for x in _written(func, args, kwargs) if self.knows(x)]
+        count_writes_to_lists(changed := written_by(func, args, kwargs))
+        written = [self.window(x).buffer for x in leaves(changed) if self.knows(x)]
         result = func(*args, **kwargs)
         _require_strided(func, leaves(result))
         made = [x for x in leaves(result) if isinstance(x, torch.Tensor) and not self.knows(x)]
@@ -207,14 +209,6 @@ def _require_strided(func: Any, items: Iterable[Any]) -> None:
             item.layout is not torch.strided or item.is_nested or item.is_quantized
         ):
             raise Unrecordable(f"{func} works on a tensor that is not strided")
-
-
-def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    found = []
-    for position, parameter in enumerate(func._schema.arguments):
-        if parameter.alias_info is not None and parameter.alias_info.is_write:
-            found += leaves(args[position] if position < len(args) else kwargs.get(parameter.name))
-    return found
 
 
 class Memory:

@@ -23,7 +23,7 @@ from framefuse.graph.ir import Value, map_leaves
 from framefuse.graph.sizes import Size
 from framefuse.graph.types import INT, ArrayType, ScalarType, TensorType, is_native, scalar_type_of
 from framefuse.runtime.references import Exactly
-from framefuse.runtime.tensors import is_strided
+from framefuse.runtime.tensors import count_writes_to_lists, is_strided, written_by
 from framefuse.tracer.dialects.torch.modes import Mode
 from framefuse.tracer.dialects.torch.tensors import example_size, type_of
 
@@ -261,6 +261,7 @@ class _Watcher(TorchDispatchMode):
         if func.namespace not in ("aten", "prim", "prims"):
             raise _NotBuiltIn
         kwargs, tags = kwargs or {}, func.tags
+        count_writes_to_lists(written_by(func, args, kwargs))
         if func is not torch.ops.aten.detach.default:  # how autograd saves a result
             self.pointwise.add(torch.Tag.pointwise in tags)
         if func is torch.ops.aten.index.Tensor:

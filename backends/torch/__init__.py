@@ -14,6 +14,7 @@ from framefuse.backends.torch.attention import fuse_attention
 from framefuse.backends.torch.capture.program import with_captures
 from framefuse.backends.torch.checkpoints import apply_checkpoints
 from framefuse.backends.torch.cpu.substitutes import substitute_cpu_calls
+from framefuse.backends.torch.foreach.runs import fuse_foreach
 from framefuse.backends.torch.fused import Fuser
 from framefuse.backends.torch.masks import share_attention_masks
 from framefuse.backends.torch.partition import partition
@@ -36,4 +37,5 @@ def compile_graph(
     share_attention_masks(fused)
     substitute_cpu_calls(fused)
     apply_checkpoints(fused)
+    fuse_foreach(fused)
     return with_captures(fused, mode, options.get("cuda_graphs"))

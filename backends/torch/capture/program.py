@@ -7,19 +7,17 @@ they were, and is taken whenever there is any doubt.
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
+from framefuse.backends.torch.attempts import attempt
 from framefuse.backends.torch.capture import recorder
 from framefuse.backends.torch.capture.stretches import Cutter, Role, Stretch
 from framefuse.backends.torch.capture.switch import Switch
 from framefuse.backends.torch.groups import is_tensor
-from framefuse.graph import ops
-from framefuse.graph.ir import Call, Graph, Label, Node, Region, Value
-from framefuse.graph.types import OBJECT
+from framefuse.graph.ir import Graph, Node, Region
 from framefuse.runtime import hook, logs
 
 RECORDERS = {"cuda": recorder.current_recorder}
@@ -76,44 +74,9 @@ class _Program:
             if isinstance(part, Stretch):
                 key = (*part.nodes, *part.repeated)
                 self._switches[key] = known.get(key) or Switch(part, cutter.tied(part), self)
-                nodes += _branch(part, self._switches[key])
+                switch = self._switches[key]
+                nodes += attempt(switch, part.inputs, part.outputs, part.nodes, part.repeated)
             else:
                 inner = part.region and self._region(part.region, cutter, known)
                 nodes.append(attrs.evolve(part, region=inner))  # type: ignore[arg-type]
         return Region(region.params, nodes)
-
-
-def _branch(stretch: Stretch, switch: Switch) -> list[Node]:
-    """Both arms define the same values, which replay allows."""
-    found, is_found, label = Value(OBJECT), Value(OBJECT), Label()
-    paths = tuple((position,) for position in range(len(stretch.outputs)))
-    replayed = [
-        Node(ops.CALL, (found,), {}, tuple(stretch.outputs), call=Call(tuple, paths)),
-        *map(_copy, stretch.repeated),
-        Node(ops.JUMP, label=label),
-    ]
-    choice = Node(ops.IF, (is_found,), {"expected": True}, region=Region((), replayed))
-    arms = [choice, *stretch.nodes, Node(ops.JUMP, label=label)]
-    attempt = Node(ops.CALL, tuple(stretch.inputs), {}, (found,), call=Call(switch, ((),)))
-    return [
-        attrs.evolve(attempt, location=stretch.nodes[0].location, on_error=_handler(stretch.nodes)),
-        Node(ops.CALL, (found, None), {}, (is_found,), call=Call(operator.is_not, ((),))),
-        Node(ops.BLOCK, region=Region((), arms), label=label),
-    ]
-
-
-def _handler(nodes: Sequence[Node]) -> Node | None:
-    """For when memory runs out: the first call's handler, if no effect comes before it."""
-    made: set[Value] = set()
-    for node in nodes:
-        if node.on_error is not None:
-            return node.on_error if made.isdisjoint(node.on_error.operands()) else None
-        if node.call is None or node.call.effect:
-            break
-        made.update(node.results)
-    return None
-
-
-def _copy(node: Node) -> Node:
-    region = node.region and Region(node.region.params, [*map(_copy, node.region.nodes)])
-    return attrs.evolve(node, region=region, on_error=None)  # type: ignore[arg-type]

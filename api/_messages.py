@@ -18,6 +18,7 @@ from framefuse.graph.ir import Location
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import BackendCompilerFailed, warn_once
 from framefuse.runtime.guards import Guard
+from framefuse.runtime.hook import is_users_file
 from framefuse.tracer.exits import Departure, FrameLayout
 
 _MOST_CALLERS, _MOST_CAUSE_LINES, _LONGEST_LINE = 4, 6, 400
@@ -143,9 +144,14 @@ def _recompile_remedy(reason: str) -> str:
 
 
 def _note(place: Location | None, event: str, cause: str, cost: str, remedy: str) -> Note:
+    """It leads with the user's own line, though `place` may be in a library that was inlined."""
+    innermost = place
+    if place is not None:
+        place = next((at for at in (place, *_callers(place)) if is_users_file(at.filename)), place)
     lines = [event if place is None else f"{place}: {event}"]
     if place is not None and (source := linecache.getline(place.filename, place.line).strip()):
         lines.append(f"    {source}")
+    lines += [f"  inside {innermost}"] * (innermost is not place)
     lines += [f"  called from {c}" for c in itertools.islice(_callers(place), _MOST_CALLERS)]
     first, *rest = cause.splitlines()[:_MOST_CAUSE_LINES] or [""]
     lines += [f"  Cause:  {first}", *(f"          {line}" for line in rest)]

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
@@ -47,14 +48,26 @@ def is_users(code: CodeType, namespace: dict[str, Any]) -> bool:
     return _policy_of(code, namespace) == _dispatch.TRACE
 
 
+def is_users_file(file: str) -> bool:
+    """As `is_users`, where only the file is known."""
+    parts = ("", ".graph", ".runtime", ".tracer")  # folders of their own in a checkout
+    ours = (getattr(sys.modules.get(f"framefuse{part}"), "__path__", ()) for part in parts)
+    if _is_standard(file) or file.startswith(tuple(f"{p}{os.sep}" for path in ours for p in path)):
+        return False
+    return file.rpartition("-packages" + os.sep)[2].partition(os.sep)[0] not in _LIBRARIES
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in file
+
+
 def _policy(function: FunctionType) -> int:
     """Asked once for each code object that the hook meets."""
     return _policy_of(function.__code__, function.__globals__)
 
 
 def _policy_of(code: CodeType, namespace: dict[str, Any]) -> int:
-    package, file = _package(namespace), code.co_filename
-    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in file
+    package, is_standard = _package(namespace), _is_standard(code.co_filename)
     if package == "framefuse" or code.co_name in _COMPREHENSIONS:
         return _dispatch.SKIP
     return _dispatch.LIBRARY if is_standard or package in _LIBRARIES else _dispatch.TRACE

@@ -63,6 +63,16 @@ def test_a_break_in_a_loop_names_the_loop_and_shows_none_of_our_frames():
     assert "".join(traceback.format_exception(raised.value)).count("\n") <= 15
 
 
+def test_a_break_inside_a_library_leads_with_the_users_line(logged):
+    def function(x):
+        return framefuse.disable(scale)(x * 2)
+
+    framefuse.compile(function, backend="eager")(X)
+    message = logged("graph_breaks")[0]
+    assert_complete(message, "framefuse.disable(scale)", "", "", "")
+    assert re.search(r"inside .*directives.py:\d+, in disable", message)
+
+
 def test_a_recompile_and_one_too_many(logged):
     compiled = framefuse.compile(scale, backend="eager")
     with framefuse.config.patch(recompile_limit=2):

@@ -160,13 +160,17 @@ DRAWS = {
         choice(7) choice(scales) choice(4,p=scales[:4]/scales[:4].sum()) normal(size=3)[2]
         integers(0,9,(2,i+1))[1,i] random(2)[1] gumbel() lognormal()
         gamma(x) beta(x,2) chisquare(3) standard_t(4) geometric(0.3)
+        choice(7,3)[2] choice(scales,(2,2))[1,0] choice(4,5,p=scales[:4]/scales[:4].sum())[3]
+        choice(7,3,replace=False)@[1,8,64] choice(scales[:4],4,False)[1]
+        permutation(4)@[1,4,16,64] permutation(scales[::-1])[2]
         """,
     np.random.RandomState: """
         rand() random() random_sample() randint(9) randint(-5,i+1) randint(2**40) randn()
         normal(x,2) standard_normal() uniform(-1,x) exponential(x) standard_exponential()
         poisson(20*x) laplace() logistic() gumbel() lognormal() choice(7) choice(scales[::2])
         choice(scales[:2],p=scales[:2]/scales[:2].sum()) randn(3)[2] rand(2,2)[1,0]
-        randint(0,9,5)[4]
+        randint(0,9,5)[4] choice(scales,3)[2] choice(7,3,replace=False)@[1,8,64]
+        choice(4,5,p=scales[:4]/scales[:4].sum())[3] permutation(4)@[1,4,16,64]
         """,
     random.Random: """
         random() uniform(-1,2) randint(1,i+1) randrange(8) randrange(-3,9) expovariate(2)
@@ -273,6 +277,55 @@ def test_searches_and_medians(generated):
     x[150], x[170] = np.nan, 9.0
     check(f, x, np.unique(x[:30]), exact=True)
     assert all(name in generated() for name in ("ff_search", "ff_interpolate", "ff_median"))
+
+
+@pytest.mark.parametrize("q", [0, 100, 37.5, 90])
+def test_quantiles(q, generated):
+    def f(x, q):
+        out = np.zeros((len(x), 4))
+        for i in range(len(x)):
+            out[i, 0] = np.percentile(x[i // 2 : i + 1], q)
+            out[i, 1] = np.quantile(x.reshape(-1, 10)[i // 20 :, :3], i / len(x))
+            out[i, 2:] = np.percentile(x[i::-3], [25, q])
+        return out
+
+    x = noise(200)
+    x[150] = np.nan
+    check(f, x, q, exact=True, dynamic=True)
+    assert generated().count("ff_quantile(") > 4
+    check(f, x, q + 101, raises=ValueError, dynamic=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int16])
+def test_short_sorts(dtype, generated):
+    def f(x):
+        out = np.zeros((len(x), 4, len(x)))
+        for i in range(len(x)):
+            part = x[i::-1]
+            values, counts = np.unique(part, return_counts=True)
+            out[i, 0, : i + 1] = np.sort(part) + np.unique(part)[-1]
+            out[i, 1, : i + 1] = part.argsort()
+            out[i, 2, : i + 1] = np.argsort(part, kind="stable")
+            out[i, 3, : len(counts)] = values * counts
+        return out
+
+    x = (noise(120) * 40).round().astype(dtype) + 0
+    x[80] = np.nan if dtype is np.float64 else 0
+    check(f, x, exact=True)
+    assert all(name in generated() for name in ("ff_argsort", "ff_distinct"))
+
+
+def test_small_factors(generated):
+    def f(a):
+        for i in range(len(a)):
+            sign, logarithm = np.linalg.slogdet(a[i] - 3 * np.eye(5))
+            a[i] = np.linalg.cholesky(a[i].T) * sign + logarithm
+
+    a = noise(70, 5, 5) / 4 + 2 * np.eye(5)
+    check(f, a)
+    assert all(name in generated() for name in ("ff_cholesky", "ff_eliminate"))
+    a[50, 1, 1] = -1
+    check(f, a, raises=np.linalg.LinAlgError)
 
 
 def test_small_systems(generated):

@@ -13,7 +13,7 @@ import platform
 import random
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,7 @@ class _Distribution(NamedTuple):
     holds: str = "1"
     routine: str = ""
     is_integral: bool = False  # its parameters are ints
+    beforehand: str = ""  # statements that come before the first draw
 
 
 def _exported(name: str, holds: str = "1", returns: str = "double", **parameters: Any) -> Any:
@@ -55,6 +56,12 @@ def _integers(*, is_masked: bool) -> _Distribution:
 
 
 _MOST_DRAWN = 512  # at once; NumPy is as fast at more, and lets other threads run
+_MOST_WEIGHED = 4096  # weights times draws; NumPy sums the weights once for all draws
+_MOST_DISTINCT = 64  # each is compared with those before it
+_PICKING: dict[str, dict[str, Any]] = {
+    "choice": {"a": REQUIRED, "size": None, "replace": True, "p": None},
+    "permutation": {"x": REQUIRED},
+}
 _UNIT = _Distribution({}, "ff_draw_unit({stream})")
 _SPREAD: dict[str, Any] = {"loc": 0.0, "scale": 1.0}
 _HAS_SCALE = "{scale} > 0"
@@ -77,7 +84,7 @@ _SHARED = {
 }
 _GENERATOR = {
     **_SHARED,
-    **dict.fromkeys(["integers", "choice"], _integers(is_masked=False)),
+    **dict.fromkeys(["integers", *_PICKING], _integers(is_masked=False)),
     "standard_normal": _exported("standard_normal"),
     "standard_exponential": _exported("standard_exponential"),
     "normal": _exported("normal", _HAS_SCALE, **_SPREAD),
@@ -92,7 +99,7 @@ _GENERATOR = {
 _RANDOM_STATE = {
     **_SHARED,
     **dict.fromkeys(["rand", "random_sample"], _UNIT),
-    **dict.fromkeys(["randint", "choice"], _integers(is_masked=True)),
+    **dict.fromkeys(["randint", *_PICKING], _integers(is_masked=True)),
     "standard_exponential": _Distribution({}, _EXPONENTIAL),
     "exponential": _Distribution({"scale": 1.0}, f"{{scale}} * {_EXPONENTIAL}", _HAS_SCALE),
 }
@@ -135,7 +142,7 @@ _PYTHON = {
 
 def find(out: Writer, node: Node) -> Shortcut | None:
     assert node.call is not None
-    if not out.mode.in_loop or len(node.results) != 1 or not _is_drawn(node.result):
+    if not out.mode.in_loop or len(node.results) != 1 or not _is_drawn(out, node.result):
         return None
     method: Any = node.call.target
     cls: Any
@@ -152,8 +159,8 @@ def find(out: Writer, node: Node) -> Shortcut | None:
     distribution = _distributions(cls).get(name)
     if distribution is None or getattr(cls, name) is not method:
         return None
-    if name == "choice":
-        return _choice(out, generator, cls, args, node)
+    if name in _PICKING:
+        return _picks(out, generator, cls, node.result, name, args, node.kwargs)
     is_by_lengths = name in ("rand", "randn")
     sized = {} if cls is random.Random else {"size": None}
     bound = arguments.bind(distribution.parameters | sized, args, node.kwargs)
@@ -173,10 +180,13 @@ def find(out: Writer, node: Node) -> Shortcut | None:
     )
 
 
-def _is_drawn(result: Value) -> bool:
+def _is_drawn(out: Writer, result: Value) -> bool:
     kind = result.type
     if isinstance(kind, ArrayType):
-        return kind.library == "numpy" and kind.strides == contiguous_strides(kind.shape)
+        is_slice = kind.ndim == 1 and out.is_new(kind.strides[0])  # of a longer draw
+        return kind.library == "numpy" and (
+            is_slice or kind.strides == contiguous_strides(kind.shape)
+        )
     return arguments.is_real(result)
 
 
@@ -194,35 +204,81 @@ def _is_at_hand(distribution: _Distribution, cls: Any) -> bool:
     return not lacks_state and (not distribution.routine or bool(_address(distribution.routine)))
 
 
-def _choice(
-    out: Writer, generator: Any, cls: Any, args: Sequence[Any], node: Node
+def _picks(
+    out: Writer,
+    generator: Any,
+    cls: Any,
+    result: Value,
+    name: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> Shortcut | None:
-    """One item of a vector or of a range, evenly or by weights."""
-    bound = arguments.bind(
-        {"a": REQUIRED, "size": None, "replace": True, "p": None}, args, node.kwargs
-    )
-    if bound is None or bound["size"] is not None or bound["replace"] is not True:
+    """Items of a vector or of a range."""
+    bound = arguments.bind(_PICKING[name], args, kwargs)
+    if bound is None:
         return None
-    items, weights = bound["a"], bound["p"]
+    items = next(iter(bound.values()))
     if arguments.is_array(items, arguments.REAL_DTYPES, 1):
-        count = out.size(items.type.size)
+        length = items.type.size
         picked = f"{out.name(items)}[{out.size(items.type.strides[0])} * {{}}]"
-    elif arguments.is_index(items):
-        count, picked = f"({INDEX}){out.scalar(items)}", "{}"
+    elif arguments.is_index(items) and (length := getattr(items, "size", items)) is not None:
+        picked = "{}"
     else:
         return None
-    evenly = _distributions(cls)["choice"]
+    if not isinstance(length, int | sizes.Expr) or not _has_shape(
+        result, bound.get("size", length)
+    ):
+        return None
+    count, wanted = out.size(length), out.size(getattr(result.type, "size", 1))
+    if name == "permutation" or bound["replace"] is False:
+        suits = bound.get("p") is None and isinstance(result.type, ArrayType)
+        is_shuffled = name == "permutation" or cls is np.random.RandomState
+        positions = _distinct(cls, count, wanted, is_shuffled) if suits else None
+    else:
+        positions = (
+            _repeating(out, cls, count, wanted, bound["p"]) if bound["replace"] is True else None
+        )
+    if positions is None:
+        return None
+    routine = _distributions(cls)[name].routine
+    chosen = positions._replace(draw=picked.format(positions.draw), routine=routine)
+    return _draw(out, chosen, generator, cls, {}, result) if _is_at_hand(chosen, cls) else None
+
+
+def _repeating(
+    out: Writer, cls: Any, count: str, wanted: str, weights: Any
+) -> _Distribution | None:
+    """Positions below `count`, evenly or by weights."""
     if weights is None:
-        draw, holds = evenly.draw.format(stream="{stream}", low=0, high=count), f"{count} > 0"
-    elif arguments.is_array(weights, "d", 1):
-        vector = arguments.vector(out, weights)
-        draw = f"ff_draw_weighted({{stream}}, {vector})"
-        holds = f"{count} == {out.size(weights.type.size)} && ff_are_weights({vector})"
-    else:
+        draw = _distributions(cls)["choice"].draw.format(stream="{stream}", low=0, high=count)
+        return _Distribution({}, draw, f"{count} > 0")
+    if not arguments.is_array(weights, "d", 1):
         return None
-    chosen = _Distribution({}, picked.format(draw), holds, evenly.routine)
-    suits = _is_at_hand(chosen, cls) and arguments.is_real(node.result)
-    return _draw(out, chosen, generator, cls, {}, node.result) if suits else None
+    vector = arguments.vector(out, weights)
+    is_quick = f"({wanted} == 1 || {wanted} * {count} <= {_MOST_WEIGHED})"
+    holds = f"{count} == {out.size(weights.type.size)} && {is_quick} && ff_are_weights({vector})"
+    return _Distribution({}, f"ff_draw_weighted({{stream}}, {vector})", holds)
+
+
+def _distinct(cls: Any, count: str, wanted: str, is_shuffled: bool) -> _Distribution | None:
+    """Different positions below `count`: the first of a permutation, or only those wanted."""
+    if cls is np.random.Generator and not _samples_as_known():
+        return None
+    if is_shuffled:
+        call, is_few = f"permutation({{stream}}, {count}", f"{count} <= {_MOST_DRAWN}"
+    else:
+        call, is_few = f"distinct({{stream}}, {count}, {wanted}", f"{wanted} <= {_MOST_DISTINCT}"
+    statements = f"{INDEX} picks[{_MOST_DRAWN}]; ff_draw_{call}, picks);"
+    holds = f"{wanted} > 0 && {wanted} <= {count} && {is_few}"
+    return _Distribution({}, "picks[at]", holds, beforehand=statements)
+
+
+@functools.cache
+def _samples_as_known() -> bool:
+    """NumPy exports neither algorithm, and is free to change them."""
+    generator = np.random.Generator(np.random.PCG64(0))
+    drawn = generator.choice(9, 6, replace=False).tolist(), generator.permutation(6).tolist()
+    return drawn == ([1, 4, 5, 2, 0, 3], [0, 2, 3, 4, 5, 1])
 
 
 def _distributions(cls: Any) -> dict[str, _Distribution]:
@@ -258,7 +314,11 @@ def _draw(
     with out.block(f"if (!FF_RARELY(!({holds} && ff_stream_is_open(frame, {stream}, {cell}))))"):
         drawn = distribution.draw.format(**words)
         if isinstance(result.type, ArrayType):
+            for stride in result.type.strides[-1:]:
+                out.bind(stride, "1")
             arrays.allocate(out, result)
+            if distribution.beforehand:
+                out.line(distribution.beforehand.format(**words))
             out.line(f"for ({INDEX} at = 0; at < {count}; at++) {out.name(result)}[at] = {drawn};")
         else:
             out.define(result, f"({c_type(result)})({drawn})")

@@ -16,6 +16,29 @@ FF_INLINE int64_t ff_draw_integer(ff_stream *stream, int64_t low, int64_t high, 
   return drawn;
 }
 
+FF_INLINE void ff_shuffle(ff_stream *stream, int64_t *items, int64_t count, _Bool is_masked) {
+  for (int64_t at = count - 1; at > 0; at--) {
+    int64_t other = ff_draw_integer(stream, 0, at + 1, is_masked), held = items[other];
+    items[other] = items[at], items[at] = held;
+  }
+}
+
+FF_INLINE void ff_draw_permutation(ff_stream *stream, int64_t count, int64_t *picks) {
+  for (int64_t at = 0; at < count; at++) picks[at] = at;
+  ff_shuffle(stream, picks, count, 1);
+}
+
+/* Floyd's algorithm for `wanted` distinct numbers below `count`, which are then shuffled. */
+FF_INLINE void ff_draw_distinct(ff_stream *stream, int64_t count, int64_t wanted, int64_t *picks) {
+  for (int64_t at = 0, top = count - wanted; at < wanted; at++, top++) {
+    int64_t drawn = ff_draw_integer(stream, 0, top + 1, 0);
+    _Bool is_taken = 0;
+    for (int64_t earlier = 0; earlier < at; earlier++) is_taken |= picks[earlier] == drawn;
+    picks[at] = is_taken ? top : drawn;
+  }
+  ff_shuffle(stream, picks, wanted, 0);
+}
+
 FF_INLINE double ff_total_weight(const double *weights, int64_t stride, int64_t count) {
   double total = 0;
   for (int64_t at = 0; at < count; at++) total += weights[at * stride];

@@ -64,6 +64,7 @@ class Call:
     effect: it changes or reads something else, such as an attribute, a file or a random stream.
     can_fail: replaying it may raise.
     silent: it reports no float errors, whatever its expansion does.
+    assumes: the expansion checks for a case that only the library covers, with no view in it.
     """
 
     target: Callable[..., Any]
@@ -74,6 +75,7 @@ class Call:
     effect: bool = False
     can_fail: bool = True
     silent: bool = False
+    assumes: bool = False
 
 
 @attrs.define(eq=False)

@@ -17,6 +17,7 @@ check may stand in for any later check that has the same checkpoint.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -59,6 +60,7 @@ class Checkpoint:
     following: for a library call, the node after it.
     stale: how many pairs of operands come before those. Each is an array that the planned graph has
         not kept up to date, and the array that holds its contents.
+    observers: called each time that replay has finished a call after a failed check.
     """
 
     graph: Graph
@@ -66,6 +68,7 @@ class Checkpoint:
     given: tuple[Value, ...]
     following: Node | None = None
     stale: int = 0
+    observers: list[Callable[[], None]] = attrs.Factory(list)
 
     @functools.cached_property
     def resume(self) -> replay.Replay:
@@ -78,9 +81,12 @@ class Checkpoint:
             pairs, given = values[: 2 * self.stale], values[2 * self.stale :]
             for array, contents in zip(pairs[::2], pairs[1::2]):
                 array[...] = contents
-            return resume(*given)
+            results = resume(*given)
+            for observe in self.observers:
+                observe()
+            return results
 
-        return refresh_and_resume if self.stale else resume
+        return refresh_and_resume if self.stale or self.observers else resume
 
     @functools.cached_property
     def resume_raising(self) -> replay.Replay:

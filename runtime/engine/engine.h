@@ -72,6 +72,7 @@ typedef struct {
     ff_entry entry;
     PyObject *description; /* owns every object that the tables below mention */
     PyObject *replay;
+    PyObject *successor; /* which takes every call, once it is set */
     Format *formats;
     Site *sites;
     Py_ssize_t site_count;

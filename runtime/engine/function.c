@@ -43,6 +43,8 @@ static PyObject *function_call(PyObject *callable, PyObject *const *arguments, s
                                PyObject *keywords)
 {
     const Function *self = (Function *)callable;
+    if (self->successor)
+        return function_call(self->successor, arguments, flagged_count, keywords);
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count), unboxed = 0;
     if (count != self->inputs.count || (keywords && PyTuple_GET_SIZE(keywords)))
         return PyErr_Format(PyExc_TypeError, "the graph takes %zd positional inputs",
@@ -187,7 +189,20 @@ static PyObject *function_new(PyTypeObject *type, PyObject *description, PyObjec
 static int function_traverse(Function *self, visitproc visit, void *arg)
 {
     Py_VISIT(self->description);
+    Py_VISIT(self->successor);
     return 0;
+}
+
+/* A call of the present successor may be under way, so a later one goes to the end of the line. */
+static PyObject *function_give_way(PyObject *callable, PyObject *successor)
+{
+    if (!Py_IS_TYPE(successor, Py_TYPE(callable)) || successor == callable)
+        return PyErr_Format(PyExc_TypeError, "another Function is expected");
+    Function *last = (Function *)callable;
+    while (last->successor)
+        last = (Function *)last->successor;
+    last->successor = Py_NewRef(successor);
+    Py_RETURN_NONE;
 }
 
 static void function_dealloc(Function *self)
@@ -203,6 +218,7 @@ static void function_dealloc(Function *self)
     PyMem_Free(self->inputs.items);
     PyMem_Free(self->formats);
     Py_XDECREF(self->description);
+    Py_XDECREF(self->successor);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -212,6 +228,7 @@ PyTypeObject FunctionType = {
     .tp_doc = "Function(address, formats, inputs, sites, cell_count, replay, owner, deferrals, draws)",
     .tp_basicsize = sizeof(Function),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_methods = (PyMethodDef[]){{"give_way_to", function_give_way, METH_O, NULL}, {NULL}},
     .tp_new = function_new,
     .tp_dealloc = (destructor)function_dealloc,
     .tp_traverse = (traverseproc)function_traverse,

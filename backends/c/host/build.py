@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from framefuse.backends.c.blas import plan_beside_blas
 from framefuse.backends.c.host import nodes
 from framefuse.backends.c.host.interchange import interchange_loops
 from framefuse.backends.c.host.program import ENTRY, Program
+from framefuse.backends.c.host.retreat import prepare_retreat
 from framefuse.backends.c.host.simplify import simplify
 from framefuse.backends.c.kernels.distant import CACHE_BYTES
 from framefuse.backends.c.rows import share_out_rows
@@ -29,7 +29,7 @@ _FASTMATH = ("-fassociative-math", "-freciprocal-math", "-fno-signed-zeros", "-f
 watch("num_threads", lambda _: _engine.set_thread_count(cpu.thread_count()))
 
 
-def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, ...]]:
+def build(graph: Graph, *, fastmath: bool = False) -> _engine.Function:
     target = Target(supports=_supports, warns=True, cache_bytes=CACHE_BYTES)
     planned = plan_beside_blas(graph, target)
     simplify(planned, graph)
@@ -43,7 +43,9 @@ def build(graph: Graph, *, fastmath: bool = False) -> Callable[..., tuple[Any, .
     borrowing.lend_loops(library, units)
     if program.stopwatch:
         logs.offer_timings(functools.partial(program.stopwatch.read, library))
-    return program.sites.function(library.address(ENTRY), program.cell_count, graph, library)
+    function = program.sites.function(library.address(ENTRY), program.cell_count, graph, library)
+    prepare_retreat(function, planned, graph, functools.partial(build, graph, fastmath=fastmath))
+    return function
 
 
 def _supports(primitive: Node) -> bool:

@@ -5,7 +5,7 @@ Generated code mentions only positions in these tables, so no user's object or n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -96,7 +96,7 @@ class Sites:
 
     def function(
         self, address: int, cell_count: int, fallback: Graph, library: object
-    ) -> Callable[..., tuple[Any, ...]]:
+    ) -> _engine.Function:
         """`fallback` runs when an input does not fit its format, as a very large int does not."""
         formats, sites = tuple(self._formats), tuple(self._sites)
         slots = tuple(self._deferrals.values()), tuple(self._draws)

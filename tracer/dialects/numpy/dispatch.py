@@ -164,7 +164,7 @@ def _expand(
     result = builder.call(target, args, kwargs, expand)
     call = builder.nodes[-1].call if len(builder.nodes) > before else None
     if call is not None and call.expansion is not None:
-        call.silent = xp.silent
+        call.silent, call.assumes = xp.silent, xp.assumes and not call.aliases
         raises = builder.float_errors_raise and library == "numpy"
         if not xp.lowered or (raises and any(map(_may_signal, call.expansion))):
             call.expansion, call.can_fail = None, True

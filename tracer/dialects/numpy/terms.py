@@ -219,12 +219,13 @@ class Namespace:
 
     lowered: false once a rule has used a stand-in; the call then keeps only its types.
     silent: set by the rule of a function that reports no float errors.
+    assumes: true once an assumption has been left to a check.
     """
 
     def __init__(self, builder: Builder, library: str) -> None:
         self.builder, self.library = builder, library
         self.device = "cuda" if library == "cupy" else "cpu"
-        self.lowered, self.silent = True, False
+        self.lowered, self.silent, self.assumes = True, False, False
         self._region = builder.nodes
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -432,6 +433,7 @@ class Namespace:
 
     def assume(self, condition: Condition | Term) -> None:
         """The expansion is right only if this holds; the library deals with the rest."""
+        before = len(self.builder.nodes)
         if isinstance(condition, Condition):
             holds = self.settle(condition, expect=True)
         elif condition.is_constant:
@@ -441,6 +443,7 @@ class Namespace:
             self.emit(ops.CHECK, (self.all(condition) if condition.ndim else condition).element())
         if not holds:
             raise NoRule("a case that the expansion does not cover")
+        self.assumes |= len(self.builder.nodes) > before
 
     def same(self, a: Size, b: Size, *, expect: bool) -> bool:
         if isinstance(a, Expr) or isinstance(b, Expr):

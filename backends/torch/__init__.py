@@ -31,6 +31,7 @@ def compile_graph(
     settings = {"mode": mode, "options": {**options, "cuda_graphs": False}}
     fuser = Fuser(graph.name, settings)
     fused = partition(fuse_attention(graph), fuser)
+    fuser.finish()
     left = (node for node in fused.body.walk() if node.call and not fuser.made(node.call.target))
     stats.bump("library_calls", sum(map(is_library_call, left)))
     logs.log("fusion", "%s", fused)

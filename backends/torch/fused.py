@@ -7,7 +7,7 @@ from typing import Any
 
 from framefuse.backends.torch import attention, costs
 from framefuse.backends.torch.groups import Group
-from framefuse.backends.torch.kernels import Computation, compile_kernel, with_rounding
+from framefuse.backends.torch.kernels import Batch, Computation, with_rounding
 from framefuse.backends.torch.launch import launcher
 from framefuse.graph.ir import Value
 from framefuse.graph.printer import callable_name
@@ -17,7 +17,7 @@ class Fuser:
     """What `partition` asks for the groups of one graph."""
 
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
-        self._name, self._settings = name, settings
+        self._name, self._forward, self._backward = name, Batch(settings), Batch(settings)
         self._known: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, group: Group, overlapping: frozenset[Value]) -> Callable[..., Any] | None:
@@ -27,6 +27,10 @@ class Fuser:
         if key not in self._known:
             self._known[key] = self._compile(group, overlapping)
         return self._known[key]
+
+    def finish(self) -> None:
+        """No function of its making may be called before this."""
+        self._forward.compile()
 
     def made(self, function: object) -> bool:
         is_attention = type(function).__module__.startswith(attention.__name__)
@@ -44,14 +48,14 @@ class Fuser:
         def by_torch(*arguments: Any) -> tuple[Any, ...]:
             return calls(*arguments[skipped:])[1:]
 
-        kernel = compile_kernel(work, name, self._settings)
+        kernel = self._forward.promise(work, name)
         function = launcher(
             work, kernel, by_torch, written=group.written, checks_gradients=not group.is_recorded
         )
         if group.is_recorded:
             from framefuse.backends.torch.gradients import Backward, recorded  # slow to import
 
-            function = recorded(function, Backward(work, by_torch, name, self._settings))
+            function = recorded(function, Backward(work, by_torch, name, self._backward))
         function.__qualname__ = _describe(group)
         return function
 

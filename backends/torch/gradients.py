@@ -15,7 +15,7 @@ import torch
 
 from framefuse.backends.torch.groups import is_plain_tensor, is_tensor, needs_gradient, packed
 from framefuse.backends.torch.halves import ROUNDED
-from framefuse.backends.torch.kernels import Computation, compile_kernel
+from framefuse.backends.torch.kernels import Batch, Computation
 from framefuse.backends.torch.launch import launcher
 from framefuse.graph import autodiff, ops, sizes
 from framefuse.graph.ir import Node, Value
@@ -35,10 +35,8 @@ class Backward:
     Positions count through the forward pass's arguments: the symbols, then the inputs.
     """
 
-    def __init__(
-        self, forward: Computation, by_torch: Function, name: str, settings: dict[str, Any]
-    ) -> None:
-        self.by_torch, self._name, self._settings = by_torch, name, settings
+    def __init__(self, forward: Computation, by_torch: Function, name: str, batch: Batch) -> None:
+        self.by_torch, self._name, self._batch = by_torch, f"the gradient of {name}", batch
         self._symbols = forward.symbols
         self._inputs = dict(enumerate(forward.inputs, len(forward.symbols)))
         self.differentiable = [needs_gradient(value) for value, _ in forward.outputs]
@@ -66,6 +64,7 @@ class Backward:
             primitives=primitives,
             outputs=[(found[k], kinds[k]) for k in self._computed],
         )
+        batch.expect(self._work, self._name)
 
     @functools.cached_property
     def _launch(self) -> Function:
@@ -74,11 +73,11 @@ class Backward:
 
     def _compile(self) -> Function:
         try:
-            kernel = compile_kernel(self._work, f"the gradient of {self._name}", self._settings)
+            kernel = self._batch.kernel(self._work, self._name)
         except Exception as error:
             if not config.suppress_errors:
                 raise
-            warn_once(f"the gradient of {self._name} is left to torch: {error}", key=str(error))
+            warn_once(f"{self._name} is left to torch: {error}", key=str(error))
             return _nothing
         return launcher(self._work, kernel, _nothing)
 

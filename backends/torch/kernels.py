@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,12 +17,6 @@ from framefuse.graph.ir import Call, Graph, Node, Region, Value, map_leaves
 from framefuse.graph.sizes import Symbol
 from framefuse.graph.types import INT, ArrayType
 
-# By device: the backend, and the library whose arrays it is given.
-_BACKENDS = {
-    "cpu": ("framefuse.backends.c", "numpy"),
-    "cuda": ("framefuse.backends.triton.backend", "torch"),
-}
-
 
 class Declined(Exception):
     """A check has failed, or an operand does not suit the kernel. Nothing has been written."""
@@ -33,7 +26,7 @@ def _decline(*operands: Any) -> None:
     raise Declined
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Computation:
     """outputs: each value to keep, with the type of the tensor that it is kept in."""
 
@@ -45,12 +38,48 @@ class Computation:
     overlapping: frozenset[Value] = frozenset()
 
 
-def compile_kernel(work: Computation, name: str, settings: dict[str, Any]) -> Callable[..., Any]:
-    """A function of the symbols, the inputs and the tensors to fill. It may raise `Declined`."""
-    module, library = _BACKENDS[work.device]
-    graph = _Translation(work, library).graph(name)
-    kernel = importlib.import_module(module).compile_graph(graph, (), **settings)
-    return on_team(kernel) if work.device == "cpu" else kernel
+class Batch:
+    """Computations whose kernels are wanted at about the same time.
+
+    Those for a GPU are all compiled when the first is asked for, in processes side by side.
+    """
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._waiting: dict[Computation, str] = {}
+        self._kernels: dict[Computation, Callable[..., Any]] = {}
+
+    def expect(self, work: Computation, name: str) -> None:
+        if work.device == "cuda":
+            self._waiting[work] = name
+
+    def compile(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        if waiting:
+            from framefuse.backends.triton.backend import compile_graphs  # slow to import
+
+            graphs = [_Translation(work, "torch").graph(name) for work, name in waiting.items()]
+            self._kernels.update(zip(waiting, compile_graphs(graphs, **self._settings)))
+
+    def kernel(self, work: Computation, name: str) -> Callable[..., Any]:
+        """A function of the symbols, inputs and tensors to fill. It may raise `Declined`."""
+        if work.device == "cpu":
+            from framefuse.backends.c import compile_graph  # slow to import
+
+            graph = _Translation(work, "numpy").graph(name)
+            return on_team(compile_graph(graph, (), **self._settings))
+        if work not in self._kernels:
+            self.expect(work, name)
+            self.compile()
+        return self._kernels[work]
+
+    def promise(self, work: Computation, name: str) -> Callable[..., Any]:
+        """As `kernel`, for use once `compile` has been called."""
+        if work.device == "cpu":
+            return self.kernel(work, name)
+        self.expect(work, name)
+        kernels = self._kernels
+        return lambda *arguments: kernels[work](*arguments)
 
 
 class _Translation:

@@ -39,7 +39,20 @@ def compile_graph(
         from framefuse.backends import torch
 
         return torch.compile_graph(graph, mode=mode, options=options)
-    library = _library(graph)
+    planned = _plan(graph, library := _library(graph), mode)
+    return compile_plan(graph, planned, library, example_inputs, mode=mode, options=options)
+
+
+def compile_graphs(
+    graphs: Sequence[Graph], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> list[Callable[..., tuple[Any, ...]]]:
+    """For graphs of one library's arrays. All their kernels are compiled side by side."""
+    library = _library(graphs[0])
+    plans = [(graph, _plan(graph, library, mode), ()) for graph in graphs]
+    return _compile_plans(plans, library, mode, options)
+
+
+def _plan(graph: Graph, library: str, mode: str | None) -> Graph:
     device = choose_device(library)
     inlines_matmul: Callable[[Node], bool] = beats_library
     if mode == "max-autotune" and library == "cupy":
@@ -47,7 +60,7 @@ def compile_graph(
         inlines_matmul = functools.partial(wins_against_cupy, Autotuner(aligned, device, True))
     planned = plan_with_attention(graph, library, inlines_matmul)
     run_loops_in_lanes(planned, library)
-    return compile_plan(graph, planned, library, example_inputs, mode=mode, options=options)
+    return planned
 
 
 def compile_plan(
@@ -60,17 +73,34 @@ def compile_plan(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., tuple[Any, ...]]:
     """`original` is called instead where the current device is another."""
-    device = choose_device(library)
-    builder = Builder(device, library, _alignment(planned, example_inputs))
-    tuner = Autotuner(builder, device, mode == "max-autotune")
-    kernels = {node: kernel for node in planned.nodes if (kernel := kernel_of(node)) is not None}
-    programs = dict(zip(kernels, builder.load(tuner.choose(list(kernels.values())))))
-    launches = sum(len(program.launches) for program in programs.values())
-    batched = launches >= _FEWEST_BATCHED or any(node.op is ops.LOOP for node in planned.nodes)
-    runner = device.runner(bool((options or {}).get("cuda_graphs", batched)))
-    host = HostWriter(original, planned, runner, programs)
-    log("output_code", "%s", host.source)
-    return host.function()
+    return _compile_plans([(original, planned, example_inputs)], library, mode, options)[0]
+
+
+def _compile_plans(
+    plans: Sequence[tuple[Any, Graph, Sequence[Any]]],
+    library: str,
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+) -> list[Callable[..., tuple[Any, ...]]]:
+    device, rendered = choose_device(library), {}
+    for _, planned, example_inputs in plans:
+        builder = Builder(device, library, _alignment(planned, example_inputs))
+        tuner = Autotuner(builder, device, mode == "max-autotune")
+        kernels = {
+            node: kernel for node in planned.nodes if (kernel := kernel_of(node)) is not None
+        }
+        rendered.update(zip(kernels, tuner.choose(list(kernels.values()))))
+    loaded = dict(zip(rendered, builder.load(list(rendered.values()))))
+    functions = []
+    for original, planned, _ in plans:
+        programs = {node: loaded[node] for node in planned.nodes if node in loaded}
+        launches = sum(len(program.launches) for program in programs.values())
+        batched = launches >= _FEWEST_BATCHED or any(node.op is ops.LOOP for node in planned.nodes)
+        runner = device.runner(bool((options or {}).get("cuda_graphs", batched)))
+        host = HostWriter(original, planned, runner, programs)
+        log("output_code", "%s", host.source)
+        functions.append(host.function())
+    return functions
 
 
 def _library(graph: Graph) -> str:

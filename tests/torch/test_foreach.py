@@ -18,7 +18,7 @@ DEVICE = os.environ.get("ACCEPTANCE_DEVICE", "cpu")
 SHAPES = [(3, 1500), (5,), (), (0, 2), (2048,)]
 
 
-def interpreted_device(library):
+def interpreted_device():
     from framefuse.backends.triton.devices import Interpreter
     from framefuse.backends.triton.interpreter import InterpreterQueue
 
@@ -38,7 +38,7 @@ def launched(monkeypatch):
     """For each attempt, whether the kernel ran."""
     if DEVICE == "cpu":
         monkeypatch.setattr(runs, "DEVICES", ("cpu",))
-        monkeypatch.setattr(kernel, "choose_device", interpreted_device)
+        monkeypatch.setattr(kernel, "_device", interpreted_device)
         monkeypatch.setattr(kernel, "_is_watched", lambda: False)
         monkeypatch.setattr(kernel, "_upload", lambda table, place: torch.from_numpy(table))
     call, found = kernel.Kernel.__call__, []

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from framefuse.backends.torch.foreach.formulas import ELEMENTS, Formula, Row, is_of_tensors
-from framefuse.backends.triton.devices import choose_device
 from framefuse.backends.triton.source import KernelSource, function_text
 from framefuse.runtime import logs
 
@@ -96,7 +95,7 @@ class Kernel:
         columns = np.repeat(np.arange(len(kinds), dtype=np.int32), blocks)
         extents = np.stack([blocks.cumsum() - blocks, lengths], 1)
         self._fixed = [torch.from_numpy(each).to(self._place) for each in (columns, extents)]
-        source, device = program.source(), choose_device("torch")
+        source, device = program.source(), _device()
         logs.log("output_code", "%s", source)
         (self._code,) = device.load([source])
         self._open_queue = device.runner(False).open_queue
@@ -127,6 +126,12 @@ class Kernel:
         queue.flush()
         torch.autograd.graph.increment_version(written)
         return made
+
+
+def _device() -> Any:
+    from framefuse.backends.triton.devices import choose_device  # slow to import
+
+    return choose_device("torch")
 
 
 def _is_watched() -> bool:

@@ -1,6 +1,7 @@
 """Stretches replayed as CUDA graphs, and that the user cannot tell. A CPU acts them out."""
 
 import collections
+import concurrent.futures
 import contextlib
 import copy
 import gc
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import framefuse
+from framefuse.backends.torch import launch
 from framefuse.backends.torch.capture import program, recorder, recording
 
 DEVICE = os.environ.get("ACCEPTANCE_DEVICE", "cpu")
@@ -368,6 +370,24 @@ def test_a_busy_thread_puts_recording_off():
     assert not recorder.Recorder.is_undisturbed()
     stop.set()
     thread.join()
+
+
+def test_an_idle_pool_does_not():
+    others = recorder.Recorder.is_undisturbed()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert recorder.Recorder.is_undisturbed() == others
+
+
+def test_a_kernel_that_the_tape_misses_is_not_recorded(counts, always_fuse, monkeypatch):
+    monkeypatch.setitem(launch._NAMES, "is_watched", lambda: False)
+
+    def script(wrap):
+        model = wrap(network(nn.GELU()).requires_grad_(False))
+        yield from (model(randn(4, 8)) for _ in range(CALLS))
+
+    same_as_eager(script)
+    assert framefuse.stats().kernels and not counts
 
 
 @needs_gpu

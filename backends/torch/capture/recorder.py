@@ -22,6 +22,8 @@ _LANES = 4
 _MOST_STREAMS = 4  # of the user's, on each device
 _SHARE, _INSISTENT_SHARE = 1 / 16, 1 / 4  # of the device's memory, for all recordings together
 _NON_BLOCKING = 1
+# A thread with no other code on its stack is an idle one of a pool, or torch's own.
+_WAITING = {*sys.stdlib_module_names, "torch"}
 _WAITED = "synchronizing CUDA operation"
 
 _recorders: dict[tuple[int, int], Recorder] = {}
@@ -70,14 +72,12 @@ class Recorder:
     @staticmethod
     def is_undisturbed() -> bool:
         """Whether no other thread is likely to draw or to synchronise, which a capture forbids."""
-        frames, current = sys._current_frames(), threading.current_thread()
+        frames = sys._current_frames()
         for thread in threading.enumerate():
-            frame = None if thread is current else frames.get(thread.ident or 0)
-            if frame is not None and not thread.daemon:
-                return False
+            frame = None if thread is threading.current_thread() else frames.get(thread.ident or 0)
             while frame is not None:
-                is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
-                if "torch" in frame.f_globals and not is_torchs:
+                package = str(frame.f_globals.get("__name__")).partition(".")[0]
+                if package not in _WAITING and ("torch" in frame.f_globals or not thread.daemon):
                     return False
                 frame = frame.f_back
         return True

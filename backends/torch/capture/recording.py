@@ -56,6 +56,8 @@ class Recording:
         taken = [*results, *rehearsal.gradients.values()]
         wanted = {window.buffer for window in (*taken, *rehearsal.originals.values())}
         steps = schedule.needed_steps(tape.steps, wanted | given.keys())
+        if not _used(steps) | wanted <= _written(steps) | given.keys() | tape.empty_buffers():
+            raise Unrecordable("it uses memory that was filled behind torch's back")
         once = schedule.constant_steps(steps, given)
         varying = set(steps).difference(once)
         forward = [step for step in tape.steps[: rehearsal.forward_steps] if step in varying]

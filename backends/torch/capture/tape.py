@@ -93,6 +93,9 @@ class Tape(TorchDispatchMode):
         offset: Any = tensor.storage_offset()
         return Window(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
+    def empty_buffers(self) -> set[int]:
+        return {buffer for buffer, size in enumerate(self.sizes) if not size}
+
     def knows(self, item: Any) -> bool:
         return isinstance(item, torch.Tensor) and item.untyped_storage() in self._buffers
 

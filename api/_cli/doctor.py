@@ -29,7 +29,9 @@ from framefuse.runtime import cpu, diskcache, toolchain
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import FramefuseError, ToolchainError
 
-_PACKAGES = re.compile(r"(numpy|bytecode|attrs|platformdirs|scipy|triton|torch|cupy.*)-[^-]+$")
+_PACKAGES = re.compile(
+    r"(numpy|bytecode|attrs|platformdirs|cloudpickle|scipy|triton|torch|cupy.*)-[^-]+$"
+)
 _VECTOR_FEATURES = ("sse4_2", "avx", "avx2", "fma", "f16c", "avx512f", "asimd", "sve")
 _REPORT_IT = "Run again with FRAMEFUSE_VERBOSE=1, and send the output with a bug report."
 

@@ -24,7 +24,7 @@ from framefuse.backends.debug.script import write_script
 from framefuse.backends.debug.shrink import first_fault, shrink
 from framefuse.backends.debug.tape import Tape
 from framefuse.backends.debug.trial import Fault, Trial
-from framefuse.backends.registry import get_backend
+from framefuse.backends.registry import get_backend, is_built_in
 from framefuse.graph.ir import Graph, Node
 from framefuse.graph.printer import Printer
 from framefuse.runtime.errors import BackendCompilerFailed
@@ -99,7 +99,9 @@ class _Inquiry:
         return BackendCompilerFailed("\n".join(lines))
 
     def write(self, trial: Trial) -> str:
-        options = {"backend": self._suspect, "minify": False, **self._options}
+        # A name that this program registered would mean nothing to the script.
+        suspect = self._suspect if is_built_in(self._suspect) else get_backend(self._suspect)
+        options = {"backend": suspect, "minify": False, **self._options}
         graph, arguments = trial.tape.restore(trial.graph), {"mode": self._mode, "options": options}
         try:
             path = write_script(graph, trial.inputs, arguments, self._folder)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import math
 import os
-import pickle
 import sys
 import tempfile
 import zlib
@@ -18,6 +17,7 @@ from framefuse.backends.debug.copies import spans
 from framefuse.graph import ops
 from framefuse.graph.ir import Graph
 from framefuse.graph.replay import replay_source
+from framefuse.runtime.hook import is_users_file
 
 _TEMPLATE = '''\
 """Reproduces a fault in a framefuse backend: running this raises BackendCompilerFailed."""
@@ -64,8 +64,8 @@ def write_script(
         function=function,
         setup="\n".join(["    inputs = [", *items, "    ]"]),
         arguments=keywords,
-        imports="\n".join(f"import {module}" for module in sorted(spell.modules)),
-        data=base64.b85encode(zlib.compress(pickle.dumps(spell.data))),
+        imports="\n".join(spell.imports()),
+        data=base64.b85encode(zlib.compress(_pickled(spell.data))),
     )
     if folder is not None:
         os.makedirs(folder, exist_ok=True)
@@ -75,12 +75,30 @@ def write_script(
     return path
 
 
+def _pickled(item: Any) -> bytes:
+    """A backend that is a lambda, or part of the main script, has to go by value."""
+    import cloudpickle
+
+    return cloudpickle.dumps(item)
+
+
 class _Speller:
     """Gives a constant as a literal, by its importable name, or else as an item of `data`."""
 
     def __init__(self) -> None:
         self.modules = {"base64", "framefuse", "pickle", "zlib"}
         self.data: list[Any] = []
+        self._stores_code = False
+
+    def imports(self) -> list[str]:
+        """The script lies elsewhere, so it must be told where the user's own modules are."""
+        lines = [f"import {module}" for module in sorted(self.modules)]
+        files = (getattr(sys.modules.get(module), "__file__", None) for module in self.modules)
+        if not self._stores_code and not any(map(is_users_file, filter(None, files))):
+            return lines
+        installed = (sys.prefix, sys.base_prefix)
+        folders = [p for p in map(os.path.abspath, sys.path) if not p.startswith(installed)]
+        return ["import sys", f"sys.path += {[*filter(os.path.exists, folders)]!r}", *lines]
 
     def __call__(self, item: Any) -> str:
         cls = type(item)
@@ -96,9 +114,10 @@ class _Speller:
 
     def stored(self, item: Any) -> str:
         try:
-            pickle.dumps(item)
+            _pickled(item)
         except Exception:  # whatever a user's `__reduce__` raises
             item = f"<a {type(item).__name__} that could not be saved: supply it here>"
+        self._stores_code |= callable(item)
         self.data.append(item)
         return f"data[{len(self.data) - 1}]"
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from checks import check, check_made
 from faulty import cannot_compile_tanh_in_a_loop, tanh_is_sin
+from scripts import run_python
 
 import framefuse
 from framefuse.backends.debug.copies import copy_arrays
@@ -113,15 +114,29 @@ def test_looks_inside_a_loop():
         (cannot_compile_tanh_in_a_loop, "for _ in range(30):"),
     ],
 )
-def test_shrinks_200_nodes_to_a_script_that_reproduces_it(backend, header, tmp_path, monkeypatch):
+def test_shrinks_200_nodes_to_a_script_that_reproduces_it(backend, header, tmp_path):
     x = np.linspace(0, 1, 12)[::2]
     chain = debugged(long_chain(header), backend, repro_dir=tmp_path)
     message = failure(chain, x.copy(), x[::-1] + 1)
     nodes, path = re.search(r"in (\d+) nodes: python (.*)", message).groups()
     assert int(nodes) <= 5
-    monkeypatch.setenv("PYTHONPATH", sys.modules["faulty"].__file__.removesuffix("faulty.py"))
     script = subprocess.run([sys.executable, path], capture_output=True, text=True)
     assert f"BackendCompilerFailed: backend '{backend.__name__}' is at fault" in script.stderr
+
+
+def test_the_script_carries_a_backend_that_the_main_script_registered(tmp_path):
+    program = """
+        import sys, numpy as np, framefuse
+        ERROR = 1
+        @framefuse.register_backend
+        def off_by_one(graph, example_inputs):
+            return lambda *inputs: tuple(x + ERROR if np.ndim(x) else x for x in graph(*inputs))
+        options = {"backend": "off_by_one", "repro_dir": sys.argv[1]}
+        framefuse.compile(lambda x: np.exp(x * 2), backend="debug", options=options)(np.ones(3))
+    """
+    run_python("-c", program, tmp_path / "new")
+    (script,) = tmp_path.glob("new/*.py")
+    assert "backend 'off_by_one' is at fault" in run_python(script).stderr
 
 
 def test_copies_keep_strides_overlap_and_identity():

@@ -11,6 +11,7 @@ import tomllib
 import weakref
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 from scripts import run_python
@@ -128,7 +129,6 @@ def test_what_is_returned_unchanged():
 
 
 def test_copies_sent_by_value_share_compiled_code_but_not_globals():
-    cloudpickle = pytest.importorskip("cloudpickle")
 
     def make(power):
         def helper(x):
@@ -144,7 +144,6 @@ def test_copies_sent_by_value_share_compiled_code_but_not_globals():
 
 
 def test_a_decorated_function_of_the_main_script_travels(tmp_path):
-    pytest.importorskip("cloudpickle")
     script = tmp_path / "main.py"
     script.write_text(
         "import multiprocessing, subprocess, sys, cloudpickle, numpy, framefuse\n"

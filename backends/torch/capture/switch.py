@@ -24,6 +24,7 @@ from framefuse.runtime.config import config
 from framefuse.runtime.errors import warn_once
 
 _SIGHTINGS = 2  # of one key before it is recorded; more as recordings add up
+_MOST_SIGHTINGS = 100  # calls, which take about as long as recording does
 _MOST_KEYS = 512
 _MOST_RECORDINGS = 64  # at a time
 _MOST_ALIKE = 4  # for forward passes that wait for their backward passes at the same time
@@ -126,7 +127,8 @@ class Switch:
         if len(self._sightings) > _MOST_KEYS:
             self._sightings.clear()
         self._sightings[key] += 1
-        if self._sightings[key] < _SIGHTINGS + self._made // (16 if self._insists else 4):
+        wariness = self._made // 16 if self._insists else self._made**2 // 16
+        if self._sightings[key] < min(_SIGHTINGS + wariness, _MOST_SIGHTINGS):
             return None
         self._sightings[key] = 0
         return hook.call_unwatched(self._record, (key, recorder, inputs), {})

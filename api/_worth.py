@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from framefuse.graph import ops, sizes
-from framefuse.graph.ir import Graph, Node, Region, Value
+from framefuse.graph.ir import Graph, Node, Region, Value, size_of
 from framefuse.graph.sizes import Expr, Size
 from framefuse.graph.types import ArrayType, ObjectType, ScalarType
 from framefuse.tracer.recipes import Recipe
@@ -65,7 +65,7 @@ def _passes(loop: Node) -> int:
     count = loop.args[0]
     if count is None:
         return _USUAL_PASSES
-    return max(sizes.estimate(count.size if isinstance(count, Value) else count), 0)
+    return max(sizes.estimate(size_of(count)), 0)
 
 
 def _saved_by_call(node: Node) -> float:

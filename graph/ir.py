@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
+import numpy as np
 
 from framefuse.graph import ops
 from framefuse.graph.ops import Op
@@ -32,6 +33,16 @@ class Value:
         if isinstance(self.type, ArrayType):
             return self.type.shape + self.type.strides
         return () if self.size is None else (self.size,)
+
+
+def size_of(operand: Any) -> Any:
+    """Of a Python int that is a value or a constant."""
+    return operand.size if isinstance(operand, Value) else operand
+
+
+def dtype_of(operand: Any) -> np.dtype[Any]:
+    """Of a value or a scalar constant."""
+    return operand.type.dtype if isinstance(operand, Value) else np.dtype(type(operand))
 
 
 class Label:

@@ -177,6 +177,11 @@ def symbols(size: Size) -> frozenset[Symbol]:
     return size.symbols if isinstance(size, Expr) else frozenset()
 
 
+def in_order(found: Iterable[Symbol]) -> list[Symbol]:
+    """A set's order would vary, and with it the generated code, which keys the disk cache."""
+    return sorted(found, key=_order)
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return math.prod(sizes)  # type: ignore[type-var,arg-type]
 

@@ -85,7 +85,7 @@ def _names(step: Step, memory: Memory) -> tuple[list[Value | Symbol], list[Value
         results = [value for value, _ in step.writes if not is_array(value)]
     producers = filter(None, map(memory.producer.get, results))
     bound = [symbol for producer in producers for symbol in memory.binds(producer)]
-    return [*values, *sorted(symbols, key=lambda symbol: symbol.order)], [*results, *bound]
+    return [*values, *sizes.in_order(symbols)], [*results, *bound]
 
 
 def _relevant(checks: list[Node], step: Step) -> list[Node]:

@@ -141,7 +141,7 @@ class Rewriter:
                 return self.terms.holds(Condition(size, term.condition.relation))
             case Prefix():
                 moved = (sizes.symbols(self.size(index)) for index in term.row)
-                row = sorted(frozenset().union(*moved), key=lambda symbol: symbol.order)
+                row = sizes.in_order(frozenset().union(*moved))
                 return self.terms.prefix(term.combine, operands[0], tuple(row), *operands[1:])
         return term
 

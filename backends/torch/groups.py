@@ -68,7 +68,7 @@ def packed(kind: Any) -> Any:
 def symbols_among(items: Iterable[Any]) -> list[Symbol]:
     measured = (item.size if isinstance(item, Condition) else item for item in items)
     found = {s for size in measured if isinstance(size, Expr) for s in sizes.symbols(size)}
-    return sorted(found.difference(AXES), key=lambda symbol: symbol.order)
+    return sizes.in_order(found.difference(AXES))
 
 
 @attrs.frozen(eq=False, slots=False)

@@ -61,10 +61,6 @@ def byte_offset(array: Value, index: Iterable[Size]) -> Size:
     return ir.element_offset(array, index) * array.type.dtype.itemsize
 
 
-def in_order(size: Size) -> list[Symbol]:
-    return sorted(sizes.symbols(size), key=lambda symbol: symbol.order)
-
-
 def render(size: Size, name: Callable[[Symbol], str], dtype: np.dtype[Any]) -> str:
     """Text that needs no parentheses. A size that is an int stays a bare literal."""
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from framefuse.backends.triton.elementwise import COMPARISONS
 from framefuse.graph import ops, python_ops
-from framefuse.graph.ir import Node, Value
+from framefuse.graph.ir import Node, Value, dtype_of
 from framefuse.graph.ops import Kind, Op
 
 Function = Callable[..., Any]
@@ -123,10 +123,6 @@ def python_expression(node: Node) -> str | None:
     result, template = node.result.type.cls, _SYMBOLS[node.op.name]
     is_exact = classes == {float} or (classes == {int} and result is bool)
     return template if is_exact and result in (float, bool) else None
-
-
-def dtype_of(operand: Any) -> np.dtype[Any]:
-    return operand.type.dtype if isinstance(operand, Value) else np.dtype(type(operand))
 
 
 def _cast(source: np.dtype[Any], cls: Any) -> Function:

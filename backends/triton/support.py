@@ -9,9 +9,9 @@ from typing import Any
 from framefuse.backends.plan.target import Target
 from framefuse.backends.triton import complexes, elementwise
 from framefuse.backends.triton.render import ATOMICS
-from framefuse.backends.triton.scalars import dtype_of, scalar_function
+from framefuse.backends.triton.scalars import scalar_function
 from framefuse.graph import ops
-from framefuse.graph.ir import Node
+from framefuse.graph.ir import Node, dtype_of
 from framefuse.graph.ops import Kind
 from framefuse.graph.types import ArrayType
 

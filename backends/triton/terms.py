@@ -181,7 +181,9 @@ class TermWriter:
     def _size(self, size: Size, guard: Guard = ()) -> Code:
         for nest, _ in self._active:
             size = sizes.substitute(size, nest.coordinates)
-        found = {symbol: self._symbol(symbol, guard) for symbol in indices.in_order(size)}
+        found = {
+            symbol: self._symbol(symbol, guard) for symbol in sizes.in_order(sizes.symbols(size))
+        }
         text = indices.render(size, lambda symbol: found[symbol].text, self._index_dtype)
         return Code(text, frozenset().union(*(code.tiles for code in found.values())))
 

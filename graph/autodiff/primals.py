@@ -87,7 +87,9 @@ class Primals:
 
     def size(self, size: Size) -> Size:
         known = self._frame.sizes
-        return sizes.substitute(size, {s: self._symbol(s) for s in _sorted(size) if s in known})
+        return sizes.substitute(
+            size, {s: self._symbol(s) for s in sizes.in_order(sizes.symbols(size)) if s in known}
+        )
 
     def shape(self, item: Any) -> Shape:
         return tuple(map(self.size, getattr(getattr(item, "type", None), "shape", ())))
@@ -259,8 +261,3 @@ class Primals:
 
 def _elements(item: Any) -> int:
     return sizes.estimate(getattr(getattr(item, "type", None), "size", 1))
-
-
-def _sorted(size: Size) -> list[Symbol]:
-    """In a fixed order, so that the same code comes out every time."""
-    return sorted(sizes.symbols(size), key=lambda symbol: symbol.order)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from framefuse.graph import ops
-from framefuse.graph.ir import Label, Node, Value
+from framefuse.graph.ir import Label, Node, Value, size_of
 from framefuse.graph.sizes import Size, Symbol
 from framefuse.graph.types import ScalarType
 
@@ -137,8 +137,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 def trips(loop: Node) -> Size:
     """Of a counted loop."""
-    count = loop.args[0]
-    return count.size if isinstance(count, Value) else count
+    return size_of(loop.args[0])
 
 
 def symbols_bound_by(values: Iterable[Value]) -> list[Symbol]:

@@ -62,7 +62,7 @@ def _as_call(primitive: Node, origin: Node | None, binders: Binders, refuse: Ref
         return origin
     origin = origin if can_fail(primitive) else None
     mentioned = set().union(*map(_symbols_in, _expansion(origin) if origin else [primitive]))
-    needed = {s: binders[s] for s in sorted(mentioned, key=lambda s: s.order) if s in binders}
+    needed = {s: binders[s] for s in sizes.in_order(mentioned) if s in binders}
     operands = [*primitive.operands(), *(value for value, _ in needed.values())]
     operands = list(dict.fromkeys(operands + (origin.operands() if origin else [])))
     step = Step(primitive, operands, needed, origin, refuse)

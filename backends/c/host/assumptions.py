@@ -82,7 +82,7 @@ class Assumptions:
 
     def _keeping_small(self, size: Size, extents: Extents) -> list[Condition] | None:
         """What keeps the size from overflowing, so that reasoning about it holds in 64 bits."""
-        symbols = sorted(sizes.symbols(size), key=lambda symbol: symbol.order)
+        symbols = sizes.in_order(sizes.symbols(size))
         if not all(symbol in extents or self._is_fixed(symbol) for symbol in symbols):
             return None
         for magnitude in _MAGNITUDES:

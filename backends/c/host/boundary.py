@@ -12,10 +12,9 @@ from framefuse.backends.c.host.writer import (
     Variable,
     Writer,
     c_type,
-    dtype_of,
 )
 from framefuse.graph import sizes
-from framefuse.graph.ir import Node, Value
+from framefuse.graph.ir import Node, Value, dtype_of
 from framefuse.graph.sizes import Symbol
 from framefuse.graph.types import ArrayType, ScalarType
 

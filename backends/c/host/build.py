@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
-
-import numpy as np
 
 from framefuse.backends.c import borrowing, kernels
 from framefuse.backends.c.blas import plan_beside_blas
@@ -18,7 +15,7 @@ from framefuse.backends.c.kernels.distant import CACHE_BYTES
 from framefuse.backends.c.rows import share_out_rows
 from framefuse.backends.plan.target import Target
 from framefuse.graph import ops
-from framefuse.graph.ir import Graph, Node, Value
+from framefuse.graph.ir import Graph, Node, dtype_of
 from framefuse.runtime import _engine, cpu, logs
 from framefuse.runtime.config import watch
 from framefuse.runtime.toolchain import build_library
@@ -54,13 +51,9 @@ def _supports(primitive: Node) -> bool:
     if primitive.op.borrowed:
         return borrowing.inner_loop(primitive.op, primitive.result.type.dtype) is not None
     if primitive.op.kind is ops.Kind.ELEMENTWISE:
-        dtypes = [_dtype(operand) for operand in primitive.args]
+        dtypes = [dtype_of(operand) for operand in primitive.args]
         return kernels.supports(primitive.op, dtypes, primitive.result.type.dtype)
     if (combine := primitive.kwargs.get("combine")) is not None:
-        dtype = _dtype(primitive.args[0])
+        dtype = dtype_of(primitive.args[0])
         return kernels.supports(combine, [dtype, dtype], dtype)
     return True
-
-
-def _dtype(operand: Any) -> np.dtype[Any]:
-    return operand.type.dtype if isinstance(operand, Value) else np.dtype(type(operand))

@@ -8,7 +8,7 @@ from framefuse.backends.plan import kernel as kernel_ir
 from framefuse.backends.plan import ops as plan_ops
 from framefuse.graph import ops, python_ops, sizes
 from framefuse.graph.intervals import interval
-from framefuse.graph.ir import Node, Region, Value
+from framefuse.graph.ir import Node, Region, size_of
 from framefuse.graph.sizes import Size
 
 FUEL = 1 << 16  # as in the engine: the work between two polls
@@ -20,8 +20,7 @@ _USUAL_PASSES = 16  # of a loop whose trip count is not known in advance
 
 
 def trips(loop: Node) -> Size | None:
-    count = loop.args[0]
-    return count.size if isinstance(count, Value) else count
+    return size_of(loop.args[0])
 
 
 def array_work(node: Node) -> Size:

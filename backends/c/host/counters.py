@@ -13,7 +13,7 @@ from typing import Any
 
 from framefuse.graph import ops, python_ops, sizes
 from framefuse.graph.intervals import INT64, Interval, interval
-from framefuse.graph.ir import Graph, Label, Node, Value
+from framefuse.graph.ir import Graph, Label, Node, Value, size_of
 from framefuse.graph.sizes import Size, Symbol
 from framefuse.graph.types import INT, ArrayType
 
@@ -46,7 +46,7 @@ def cannot_overflow(graph: Graph) -> set[Node]:
     sources = defaultdict(list)
     for value, source in _merges(nodes):
         if value.type == INT and isinstance(value.size, Symbol) and source is not None:
-            sources[value.size].append(_size(source))
+            sources[value.size].append(size_of(source))
     counting = set(sources)
 
     def counts(size: Size) -> bool:
@@ -58,12 +58,8 @@ def cannot_overflow(graph: Graph) -> set[Node]:
         counting -= others
     known |= dict.fromkeys(counting, _REACH)
     # Not from the result's own size, which may be a mere symbol, and so seem to fit.
-    exact = {node: _CHECKED[node.op](*map(_size, node.args)) for node in checked}
+    exact = {node: _CHECKED[node.op](*map(size_of, node.args)) for node in checked}
     return {node for node, size in exact.items() if interval(size, INT64, known).within(INT64)}
-
-
-def _size(operand: Any) -> Size:
-    return operand.size if isinstance(operand, Value) else operand
 
 
 def _merges(nodes: list[Node]) -> Iterator[tuple[Value, Any]]:

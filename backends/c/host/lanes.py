@@ -14,12 +14,12 @@ import numpy as np
 
 from framefuse.backends.c import kernels
 from framefuse.backends.c.host import costs, dependence, ranges, scalars
-from framefuse.backends.c.host.writer import INDEX, Writer, dtype_of
+from framefuse.backends.c.host.writer import INDEX, Writer
 from framefuse.backends.c.kernels.spelling import component, suffix
 from framefuse.backends.c.kernels.vectors import Vectors, is_approximated
 from framefuse.backends.plan.kernel import element_offset
 from framefuse.graph import ops, python_ops, sizes
-from framefuse.graph.ir import Label, Node, Value
+from framefuse.graph.ir import Label, Node, Value, dtype_of
 from framefuse.graph.sizes import AXES, Condition, Size
 from framefuse.graph.types import INT, ScalarType
 

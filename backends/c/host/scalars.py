@@ -13,10 +13,10 @@ from framefuse.backends.c import kernels
 from framefuse.backends.c.host import wraparound
 from framefuse.backends.c.host.boundary import fail_if
 from framefuse.backends.c.host.float_checks import FloatCheck
-from framefuse.backends.c.host.writer import FloatErrors, Writer, dtype_of
+from framefuse.backends.c.host.writer import FloatErrors, Writer
 from framefuse.backends.c.kernels.spelling import component, suffix
 from framefuse.graph import ops, python_ops, sizes
-from framefuse.graph.ir import Node, Value
+from framefuse.graph.ir import Node, Value, dtype_of, size_of
 from framefuse.graph.ops import Op
 from framefuse.graph.types import INT
 
@@ -120,7 +120,7 @@ def _cheap_power(base: str, exponent: Any) -> str | None:
 def _divide(node: Node, a: str, b: str) -> str:
     """For Python ints. The divisor is not zero."""
     operator, function = ("%", "modulo") if node.op.name == "remainder" else ("/", "quotient")
-    if all(sizes.nonnegative(x.size if isinstance(x, Value) else x) for x in node.args):
+    if all(sizes.nonnegative(size_of(x)) for x in node.args):
         return f"(uint64_t){a} {operator} {b}"
     return f"ff_size_{function}({a}, {b})"
 

@@ -16,7 +16,7 @@ from framefuse.backends.c import kernels
 from framefuse.backends.c.host.assumptions import Assumptions
 from framefuse.backends.c.host.program import Program
 from framefuse.graph import sizes
-from framefuse.graph.ir import Node, Region, Value
+from framefuse.graph.ir import Node, Region, Value, dtype_of
 from framefuse.graph.sizes import Apply, Condition, Size, Symbol
 from framefuse.graph.types import ArrayType, ObjectType
 
@@ -215,7 +215,3 @@ def declaration(variable: Variable) -> str:
 def c_type(value: Value) -> str:
     assert not isinstance(value.type, ObjectType)
     return kernels.c_type(value.type.dtype) + (" *" if isinstance(value.type, ArrayType) else "")
-
-
-def dtype_of(operand: Any) -> np.dtype[Any]:
-    return operand.type.dtype if isinstance(operand, Value) else np.dtype(type(operand))

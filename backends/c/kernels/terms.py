@@ -181,7 +181,7 @@ def packing_count(offset: Size, index: Symbol) -> Indirect | None:
 
 
 def indirect_terms(size: Size) -> list[Term]:
-    found = sorted(sizes.symbols(size), key=lambda symbol: symbol.order)
+    found = sizes.in_order(sizes.symbols(size))
     return [symbol.term for symbol in found if isinstance(symbol, Indirect)]
 
 

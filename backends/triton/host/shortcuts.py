@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefuse.backends.triton.scalars import dtype_of
 from framefuse.graph import ops
-from framefuse.graph.ir import Node
+from framefuse.graph.ir import Node, dtype_of
 
 
 class Shortcut(NamedTuple):

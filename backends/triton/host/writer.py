@@ -22,10 +22,10 @@ from framefuse.backends.triton.host.loops import LoopWriter, WayOut, runs_native
 from framefuse.backends.triton.host.symbols import Symbols
 from framefuse.backends.triton.indices import byte_offset, view_offset
 from framefuse.backends.triton.programs import Program
-from framefuse.backends.triton.scalars import dtype_of, python_expression, scalar_function
+from framefuse.backends.triton.scalars import python_expression, scalar_function
 from framefuse.backends.triton.terms import Parameter
 from framefuse.graph import ops, replay, sizes
-from framefuse.graph.ir import Graph, Label, Node, Value
+from framefuse.graph.ir import Graph, Label, Node, Value, dtype_of
 from framefuse.graph.liveness import Liveness, uses
 from framefuse.graph.sizes import Condition, Size, Symbol
 from framefuse.graph.types import ArrayType, ObjectType, ScalarType, contiguous_strides

@@ -23,7 +23,7 @@ from framefuse.backends.c.host.shortcuts import arguments
 from framefuse.backends.c.host.shortcuts.arguments import REQUIRED, Shortcut
 from framefuse.backends.c.host.writer import INDEX, Writer, c_type
 from framefuse.graph import sizes
-from framefuse.graph.ir import Node, Value
+from framefuse.graph.ir import Node, Value, size_of
 from framefuse.graph.types import ArrayType, contiguous_strides
 
 
@@ -193,7 +193,7 @@ def _is_drawn(out: Writer, result: Value) -> bool:
 def _has_shape(result: Value, size: Any) -> bool:
     """Whether the lengths are known beforehand, and are those asked for."""
     lengths = () if size is None else size if type(size) is tuple else (size,)
-    asked = tuple(n.size if isinstance(n, Value) else n for n in lengths)
+    asked = tuple(size_of(n) for n in lengths)
     if not all(isinstance(n, int | sizes.Expr) and sizes.nonnegative(n) for n in asked):
         return False
     return asked == getattr(result.type, "shape", ()) and (size is None) == (not asked)

@@ -1,4 +1,4 @@
-"""Replaces loops over scalars by kernels.
+"""Replaces loops by kernels: those over scalars, and those that `points` can turn inside out.
 
 Independent passes go to different lanes. A loop with no such passes anywhere in it runs in one
 lane, which is still far quicker than a launch, or a wait, for every element.
@@ -17,21 +17,24 @@ import numpy as np
 
 from framefuse.backends.c.host import costs, dependence, ranges
 from framefuse.backends.plan import kernel as ir
-from framefuse.backends.plan.memory import Memory
+from framefuse.backends.plan.memory import Memory, is_array
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.plan.rewriting import dense
 from framefuse.backends.triton.complexes import Origin
-from framefuse.backends.triton.lanes.registers import Unfit
-from framefuse.backends.triton.lanes.render import LaneWriter, Spread, Surroundings
+from framefuse.backends.triton.lanes.points import PointWriter, find_points
+from framefuse.backends.triton.lanes.registers import MOST_POINTS, Unfit
+from framefuse.backends.triton.lanes.render import LaneWriter, Spread, Surroundings, breaks
 from framefuse.backends.triton.terms import Launch
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Label, Node, Region, Value
+from framefuse.graph.liveness import uses
 from framefuse.graph.sizes import Symbol
 from framefuse.graph.types import BOOL, ArrayType, ScalarType
 from framefuse.runtime.logs import log
 
 _FEWEST_PASSES = 4  # that are worth another kernel
 _MOST_LINES = 4000
+_MOST_LINES_OVER_POINTS = 1500  # the host runs such a loop well enough
 
 
 @attrs.frozen(eq=False, slots=False, repr=False, kw_only=True)
@@ -51,6 +54,7 @@ class _Converter:
     def __init__(self, planned: Graph, library: str) -> None:
         self._memory, self._library = Memory(planned), library
         self._optional = _optional_values(planned)
+        self._used = {value for node in planned.nodes for value in uses(node)}
         self._views = {n.result: n for n in planned.nodes if n.op.kind is ops.Kind.VIEW}
 
     def convert(self, region: Region) -> None:
@@ -67,21 +71,21 @@ class _Converter:
         trips = costs.trips(loop)
         if trips is None or (isinstance(trips, int) and trips < _FEWEST_PASSES):
             return None
-        has_only_scalars = all(isinstance(result.type, ScalarType) for result in loop.results)
-        if not has_only_scalars or any(node.op is ops.CALL for node in loop.region.walk()):
-            return None
-        spread = self._spread(loop)
-        inner = (node for node in loop.region.walk() if node.op is ops.LOOP)
-        if not spread and any(self._spread(node) for node in inner):
+        if any(node.op is ops.CALL for node in loop.region.walk()):
             return None
         try:
-            nodes = self._kernel(loop, spread)
+            if _works_on_whole_arrays(loop) or any(map(is_array, loop.results)):
+                nodes, how = self._kernel_over_points(loop), "for each point by itself"
+            else:
+                spread = self._spread(loop)
+                inner = (node for node in loop.region.walk() if node.op is ops.LOOP)
+                if not spread and any(self._spread(node) for node in inner):
+                    return None
+                nodes, how = self._kernel(loop, spread), f"{len(spread)} deep in parallel"
         except Unfit as reason:
             log("fusion", "%s: the host runs this loop, as %s", loop.location, reason)
             return None
-        log(
-            "fusion", "%s: a kernel runs this loop, %d deep in parallel", loop.location, len(spread)
-        )
+        log("fusion", "%s: a kernel runs this loop, %s", loop.location, how)
         return nodes
 
     def _is_fixed(self, loop: Node) -> Callable[[Symbol], bool]:
@@ -98,7 +102,7 @@ class _Converter:
             most = ranges.greatest(trips, extents, self._is_fixed(outermost))
             may_alias, is_fixed = self._memory.may_alias, self._is_fixed(loop)
             proof = dependence.prove_independent(loop, self._views, may_alias, is_fixed)
-            if most is None or proof is None or proof.apart or _breaks(loop):
+            if most is None or proof is None or proof.apart or breaks(loop):
                 break
             found[loop] = Spread(sizes.maximum(most, 1), proof.conditions)
             extents[ranges.counter(loop)] = trips
@@ -117,36 +121,61 @@ class _Converter:
         is_last = loop.region.nodes[-1].op is ops.JUMP
         return inner if is_last and touches(loop) == touches(inner) else None
 
-    def _kernel(self, loop: Node, spread: Mapping[Node, Spread]) -> list[Node]:
+    def _surroundings(self, loop: Node, results: Sequence[Value]) -> Surroundings:
+        if not all(isinstance(result.type, ScalarType) for result in results):
+            raise Unfit("it passes Python objects around")
         accesses = list(dependence.accesses(loop, self._views))
         if not accesses or any(each.array.type.library != self._library for each in accesses):
             raise Unfit("its arrays are not all on the GPU")
         changed = list(dict.fromkeys(each.array for each in accesses if each.writes))
         flag, *outputs = (
             Value(dense(accesses[0].array.type, (), dtype))
-            for dtype in (np.int32, *(result.type.dtype for result in loop.results))
+            for dtype in (np.int32, *(result.type.dtype for result in results))
         )
 
         def is_changed(array: Value) -> bool:
             return any(self._memory.may_alias(array, other) for other in changed)
 
-        surroundings = Surroundings(flag, outputs, is_changed, self._is_fixed(loop))
-        writer = LaneWriter(loop, spread, surroundings, self._library)
+        return Surroundings(flag, outputs, is_changed, self._is_fixed(loop))
+
+    def _launch(self, loop: Node, writer: LaneWriter, most_lines: int) -> Node:
         launch = writer.launch(lambda parameter: False)
-        if launch.source.text.count("\n") > _MOST_LINES:
+        if launch.source.text.count("\n") > most_lines:
             raise Unfit("it is too long")
         passed = (each for each in launch.parameters if isinstance(each, Value))
         operands = tuple(writer.origins.get(each, Origin(each)).value for each in passed)
         if not self._optional.isdisjoint(operands):
             raise Unfit("it uses a variable that only some branches set")
         kernel = Lanes((), (), launch=launch, origins=writer.origins)
+        return Node(KERNEL, operands, {"kernel": kernel}, location=loop.location)
+
+    def _kernel_over_points(self, loop: Node) -> list[Node]:
+        numbers = (result for result in loop.results if not is_array(result))
+        if any(number in self._used or number.size is not None for number in numbers):
+            raise Unfit("the host would have to wait for a number from it")
+        found = find_points(loop, self._memory, self._is_fixed(loop))
+        writer = PointWriter(loop, found, self._surroundings(loop, ()), self._library)
+        made = (Node(ops.EMPTY, results=(result,)) for result in filter(is_array, loop.results))
+        return [*made, self._launch(loop, writer, _MOST_LINES_OVER_POINTS)]
+
+    def _kernel(self, loop: Node, spread: Mapping[Node, Spread]) -> list[Node]:
+        surroundings = self._surroundings(loop, loop.results)
+        flag, outputs = surroundings.flag, list(surroundings.outputs)
+        writer = LaneWriter(loop, spread, surroundings, self._library)
         nodes = [Node(ops.EMPTY, results=(output,)) for output in outputs]
-        nodes.append(Node(KERNEL, operands, {"kernel": kernel}, location=loop.location))
-        if flag in operands:
+        nodes.append(self._launch(loop, writer, _MOST_LINES))
+        if flag in (operands := nodes[-1].args):
             written = (operand for operand in operands if writer.writes_to(operand))
             saved = [array for array in written if array not in (flag, *outputs)]
             return _attempt(loop, nodes, flag, outputs, saved)
         return [*nodes, *map(_load, outputs, loop.results)]
+
+
+def _works_on_whole_arrays(loop: Node) -> bool:
+    assert loop.region is not None
+    kernels = (node.kwargs["kernel"] for node in loop.region.walk() if node.op is KERNEL)
+    counts = (sizes.product(axis.extent for axis in kernel.axes) for kernel in kernels)
+    return any(not isinstance(count, int) or count > MOST_POINTS for count in counts)
 
 
 def _optional_values(planned: Graph) -> set[Value]:
@@ -165,13 +194,6 @@ def _optional_values(planned: Graph) -> set[Value]:
     while new := {to for source, to in edges if source is None or source in found} - found:
         found |= new
     return found
-
-
-def _breaks(loop: Node) -> bool:
-    assert loop.region is not None
-    nodes = list(loop.region.walk())
-    inside = {loop.label, *(node.label for node in nodes if node.region is not None)}
-    return any(node.op is ops.JUMP and node.label not in inside for node in nodes)
 
 
 def _attempt(

@@ -12,11 +12,10 @@ from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton import elementwise, indices
 from framefuse.backends.triton.complexes import ComplexSplitter, Origin, parts_of
 from framefuse.backends.triton.render import StageWriter, store_text
-from framefuse.backends.triton.scalars import dtype_of
 from framefuse.backends.triton.stages import Stage
 from framefuse.backends.triton.terms import Code, Guard
 from framefuse.graph import sizes
-from framefuse.graph.ir import Node, Value
+from framefuse.graph.ir import Node, Value, dtype_of
 from framefuse.graph.sizes import Size, Symbol
 from framefuse.graph.types import ArrayType
 
@@ -50,6 +49,7 @@ class RegisterWriter(StageWriter):
         self._views: dict[Value, Node] = {}
         self._bound: dict[Symbol, str] = {}
         self._point: dict[Symbol, Size] = {}  # of the kernel that is being unrolled
+        self._across: dict[Symbol, Size] = {}  # the axes that go to the lanes, each at its start
         self._written: dict[Value, None] = {}
 
     @property
@@ -67,13 +67,18 @@ class RegisterWriter(StageWriter):
 
     # Values
 
-    def _leaves(self, item: Any, dtype: np.dtype[Any] | None = None) -> list[ir.Term]:
-        """A term for each real number in a value, or in a constant that stands for a `dtype`."""
+    def _elements(self, array: Value) -> Sequence[tuple[Size, ...]]:
+        """Those that one lane holds."""
+        return points(array.type.shape)
+
+    def _leaves(self, item: Any, target: Value | None = None) -> list[ir.Term]:
+        """A term for each real number in a value or a constant, as its `target` holds them."""
+        target = target or item
         terms: list[ir.Term]
         if not isinstance(item, Value):
-            terms = [ir.Constant((dtype or dtype_of(item)).type(item))]
+            terms = [ir.Constant(dtype_of(target).type(item))]
         elif isinstance(item.type, ArrayType):
-            terms = [ir.Load(item, index) for index in points(item.type.shape)]
+            terms = [ir.Load(item, index) for index in self._elements(target)]
         else:
             terms = [ir.Scalar(item)]
         return [part for term in terms for part in parts_of(self._splitters["numpy"](term))]
@@ -114,9 +119,15 @@ class RegisterWriter(StageWriter):
                 raise Unfit("it views an array as another dtype")
             offset, array = offset + indices.view_offset(view) // itemsize, view.args[0]
         offset = sizes.substitute(offset, self._point)
-        if array in self._own and not isinstance(offset, int):
+        return array, sizes.substitute(offset, self._across) if array in self._own else offset
+
+    def _variable(self, register: Register, dtype: np.dtype[Any]) -> str:
+        """An element that is out of range stands under a condition that does not hold."""
+        if register in self._registers:
+            return self._registers[register]
+        if not isinstance(register[1], int):
             raise Unfit("an array of its own is indexed by data")
-        return array, offset
+        return self._name(self._wide(elementwise.constant(dtype.type(0))), "v")
 
     def _set(self, name: str, text: str, mask: str = "active") -> None:
         self._line(f"{name} = tl.where({mask}, {text}, {name})")
@@ -141,7 +152,7 @@ class RegisterWriter(StageWriter):
         if isinstance(term, ir.Scalar | ir.Load):
             value, place = register = self._register(term)
             if value in self._own:
-                return Code(self._name(self._registers[register]))
+                return Code(self._name(self._variable(register, term.dtype)))
             if isinstance(term, ir.Load):
                 text = f"tl.load({self._pointer(value, place, guard)}, {self._lanes(guard)})"
                 return Code(self._name(text + " != 0" * (term.dtype == ir.BOOL)))
@@ -159,8 +170,9 @@ class RegisterWriter(StageWriter):
         body = tuple(splitter.statements(kernel.body))
         results = [part for term in kernel.results for part in parts_of(splitter(term))]
         texts: list[str] = []
-        for index in points([axis.extent for axis in kernel.axes]):
-            self._point = {axis.index: at for axis, at in zip(kernel.axes, index)}
+        axes = [axis for axis in kernel.axes if axis.index not in self._across]
+        for index in points([axis.extent for axis in axes]):
+            self._point = {axis.index: at for axis, at in zip(axes, index)}
             waiting: list[Any] = []
             for statement in body:
                 if isinstance(statement, ir.Loop):
@@ -206,7 +218,7 @@ class RegisterWriter(StageWriter):
         dtype = store.value.dtype
         if array in self._own:
             self._note_update(array)
-            name = self._registers[register]
+            name = self._variable(register, dtype)
             text = self._combined(store.combine, name, text, dtype) if store.combine else text
             return f"{name} = tl.where({lanes}, {text}, {name})"
         self._written[self._splitters["numpy"].real_array(array)] = None

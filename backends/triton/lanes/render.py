@@ -13,16 +13,16 @@ from typing import Any
 import attrs
 import numpy as np
 
+from framefuse.backends.c.host import costs
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.triton import complexes, elementwise
 from framefuse.backends.triton.lanes import numbers
 from framefuse.backends.triton.lanes.registers import RegisterWriter, Unfit
-from framefuse.backends.triton.scalars import dtype_of
 from framefuse.backends.triton.stages import Stage
 from framefuse.backends.triton.tiling import Nest, Tile, Tiling
 from framefuse.graph import ops, python_ops, sizes
-from framefuse.graph.ir import Label, Node, Value
+from framefuse.graph.ir import Label, Node, Value, dtype_of
 from framefuse.graph.ops import OPS
 from framefuse.graph.sizes import Condition, Size, Symbol
 from framefuse.graph.types import ArrayType, ScalarType
@@ -56,19 +56,33 @@ class Surroundings:
     is_fixed: Callable[[Symbol], bool]
 
 
+def breaks(loop: Node) -> bool:
+    assert loop.region is not None
+    nodes = list(loop.region.walk())
+    inside = {loop.label, *(node.label for node in nodes if node.region is not None)}
+    return any(node.op is ops.JUMP and node.label not in inside for node in nodes)
+
+
 class LaneWriter(RegisterWriter):
     def __init__(
-        self, loop: Node, spread: Mapping[Node, Spread], surroundings: Surroundings, library: str
+        self,
+        loop: Node,
+        spread: Mapping[Node, Spread],
+        surroundings: Surroundings,
+        library: str,
+        width: Size = 1,
+        per_thread: int = 1,
     ) -> None:
+        """There are `width` lanes for each pass of the loops that are spread."""
         assert loop.region is not None
         self._root, self._around, self._flag = loop, surroundings, surroundings.flag
         self._spread_loops = spread
         self._lane = Symbol(lower=0)
         # Lanes in a loop of their own wait for one another, so those take one warp to a program.
-        has_loop = any(n.op is ops.LOOP and n not in spread for n in (loop, *loop.region.walk()))
-        warps = 1 if has_loop else 4
-        lanes = sizes.product(each.extent for each in spread.values())
-        nest = Nest((Tile(self._lane, lanes, warps * _WARP, 0),), {})
+        loops = [n for n in (loop, *loop.region.walk()) if n.op is ops.LOOP and n not in spread]
+        warps = 4 if all(map(self._is_uniform, loops)) else 1
+        lanes = width * sizes.product(each.extent for each in spread.values())
+        nest = Nest((Tile(self._lane, lanes, per_thread * warps * _WARP, 0),), {})
         super().__init__(
             Stage(ir.Kernel((), ()), Tiling(nest, {}, 1, warps)), library, surroundings.is_fixed
         )
@@ -79,10 +93,19 @@ class LaneWriter(RegisterWriter):
     def _kind(self) -> str:
         return "loop"
 
+    def _is_uniform(self, loop: Node) -> bool:
+        """Whether every lane takes the same passes, so that none has to ask the others."""
+        trips = costs.trips(loop)
+        is_fixed = trips is not None and all(map(self._around.is_fixed, sizes.symbols(trips)))
+        return is_fixed and not breaks(loop)
+
     def _body(self) -> None:
         within = self._mask(self._tiles, ())
         self._line(f"nobody = {self._wide(elementwise.constant(np.False_))}")
         self._line(f"active = {within.text if within else 'nobody == 0'}")
+        self._work()
+
+    def _work(self) -> None:
         self._node(self._root)
         for output, result in zip(self._around.outputs, self._root.results):
             self._unroll(ir.Kernel((), (ir.Store(output, (), ir.Scalar(result)),)))
@@ -191,7 +214,7 @@ class LaneWriter(RegisterWriter):
         for _, value in pairs:
             if isinstance(value, Value) and isinstance(value.type, ArrayType):
                 self._note_copy(value)
-        texts = self._texts([leaf for t, v in pairs for leaf in self._leaves(v, t.type.dtype)])
+        texts = self._texts([leaf for t, v in pairs for leaf in self._leaves(v, t)])
         for leaf, text in zip((leaf for t, _ in pairs for leaf in self._leaves(t)), texts):
             self._set(self._registers[self._register(leaf)], text)
 
@@ -249,8 +272,11 @@ class LaneWriter(RegisterWriter):
                 self._line(f"active = active & ({step} < {trips})")
 
         begin_pass()
-        maximum = self._combiner(ir.Reduce(OPS["maximum"], ir.Constant(_INT32.type(0))))
-        self._line(f"while fold(active.to(tl.int32), 0, {maximum}, keep_dims=False) > 0:")
+        if self._is_uniform(node):
+            self._line(f"for {step}_count in range({self._size(costs.trips(node)).text}):")  # type: ignore[arg-type]
+        else:
+            maximum = self._combiner(ir.Reduce(OPS["maximum"], ir.Constant(_INT32.type(0))))
+            self._line(f"while fold(active.to(tl.int32), 0, {maximum}, keep_dims=False) > 0:")
         self._depth += 1
         self._line(f"{arrived} = nobody")
         self._define(counter, [step])

@@ -82,10 +82,9 @@ Callbacks
 The function given to ``fromfunction``, ``piecewise``, ``apply_along_axis``, ``apply_over_axes`` or
 ``mask_indices`` is compiled with its caller, and so is the iterator given to ``fromiter``.
 
-A ``vectorize`` object that was made outside the compiled code becomes a loop. It is a break with a
-``signature``, ``excluded`` or ``cache``, with several results, or on arrays out of C order. The
-loop does not report float errors of Python's own arithmetic, which NumPy does as "encountered in f
-(vectorized)".
+A ``vectorize`` object becomes a loop. It is a break with a ``signature``, ``excluded`` or
+``cache``, with several results, or on arrays out of C order. The loop does not report float errors
+of Python's own arithmetic, which NumPy does as "encountered in f (vectorized)".
 """
 
 

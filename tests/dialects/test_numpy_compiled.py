@@ -49,6 +49,17 @@ def test_a_contraction_of_an_array_whose_strides_change_stays_native(caplog):
     assert "op by op" not in caplog.text
 
 
+def test_a_view_with_strides_of_the_users_choosing_is_reshaped_by_numpy(caplog):
+    def frames(x):
+        down, across = x.strides
+        windows = np.lib.stride_tricks.as_strided(x, (40, 28, 3), (down, across, across))
+        return np.tanh(windows.reshape(-1, 3) @ x[0, :3])
+
+    caplog.set_level("DEBUG", "framefuse.fusion")
+    check(frames, TABLE, kernels=1)
+    assert "op by op" not in caplog.text
+
+
 def solve_each(matrices, right):
     solutions = np.zeros((len(matrices), 3))
     for k, matrix in enumerate(matrices):
@@ -83,6 +94,7 @@ def test_a_list_in_an_object_array_stays_the_same_list():
         lambda x: np.apply_over_axes(np.sum, x, [0, -1]),
         lambda x: np.piecewise(x, [x < 0, x > 1], [-1, np.sqrt, lambda rest: rest * rest]),
         lambda x: RECTIFY(x),
+        lambda x: np.vectorize(lambda item: item * x[0, 0] if item > 0 else 0.0)(x),
         lambda x: LARGER(x, x[0]),
     ],
 )

@@ -163,6 +163,8 @@ DRAWS = {
         choice(7,3)[2] choice(scales,(2,2))[1,0] choice(4,5,p=scales[:4]/scales[:4].sum())[3]
         choice(7,3,replace=False)@[1,8,64] choice(scales[:4],4,False)[1]
         permutation(4)@[1,4,16,64] permutation(scales[::-1])[2]
+        binomial(i,0.3) binomial(900,x/9) binomial(np.arange(3)*i,0.7)[2] poisson(np.arange(4))[3]
+        normal(scales[:3],2)[2] beta(scales[:2],scales[3::-2],2)[1] uniform(-1,scales[:3])[1]
         """,
     np.random.RandomState: """
         rand() random() random_sample() randint(9) randint(-5,i+1) randint(2**40) randn()
@@ -171,6 +173,7 @@ DRAWS = {
         choice(scales[:2],p=scales[:2]/scales[:2].sum()) randn(3)[2] rand(2,2)[1,0]
         randint(0,9,5)[4] choice(scales,3)[2] choice(7,3,replace=False)@[1,8,64]
         choice(4,5,p=scales[:4]/scales[:4].sum())[3] permutation(4)@[1,4,16,64]
+        normal(1,scales[:3])[2] poisson(scales[:2]*20)[1] exponential(scales[:3])[2]
         """,
     random.Random: """
         random() uniform(-1,2) randint(1,i+1) randrange(8) randrange(-3,9) expovariate(2)
@@ -181,7 +184,7 @@ DRAWS = {
 @pytest.mark.parametrize("make", DRAWS)
 def test_draws_follow_the_generators_own_stream(make, generated):
     draws = ["source." + draw for draw in DRAWS[make].split()]
-    scope = {}
+    scope = {"np": np}
     exec(
         "def f(source, scales, out):\n"
         " for i, x in enumerate(scales):\n"

@@ -148,5 +148,6 @@ POLYFILLS: dict[Any, Callable[..., Any]] = {
     np.apply_along_axis: apply_along_axis,
     np.apply_over_axes: apply_over_axes,
     np.piecewise: piecewise,
+    np.vectorize.__init__: np.vectorize.__init__,  # traced as it is, not called as NumPy's
     np.vectorize.__call__: call_vectorized,
 }

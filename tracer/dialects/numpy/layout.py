@@ -157,11 +157,15 @@ class ForeignStride(Symbol):
     __slots__ = ()
 
 
+def has_foreign_strides(x: Term) -> bool:
+    return any(isinstance(symbol, ForeignStride) for n in x.strides for symbol in sizes.symbols(n))
+
+
 def may_overlap_itself(x: Term) -> bool:
     """Whether two elements may be one in memory, as far as the lengths of this call tell."""
     if _plainly_c(x) and x.strides[-1:] in ((), (1,)):
         return False
-    if any(isinstance(symbol, ForeignStride) for n in x.strides for symbol in sizes.symbols(n)):
+    if has_foreign_strides(x):
         return True
     axes = [(sizes.hint(stride), sizes.hint(n)) for stride, n in zip(x.strides, x.shape)]
     reach = 0
@@ -177,6 +181,8 @@ def may_overlap_itself(x: Term) -> bool:
 def is_dense(x: Term, order: Order | None = None) -> bool:
     """NumPy's contiguity flags, exactly."""
     xp = x.xp
+    if x.ndim > 1 and has_foreign_strides(x):
+        raise NoRule("any guess at these strides is likely to fail its check")
     step: Size = 1
     for axis in reversed(c_order(x.ndim) if order is None else order):
         length, stride = x.shape[axis], x.strides[axis]

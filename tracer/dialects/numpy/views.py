@@ -89,6 +89,9 @@ def reshape(xp: Namespace, a: Any, shape: Any, order: Any = "C", *, copy: Any = 
         return transpose(xp, reshape(xp, transpose(xp, a), shape[::-1], copy=copy))
     if order != "C":
         raise NoRule("an unusual order")
+    if a.ndim > 1 and layout.has_foreign_strides(a) and not copy:
+        xp.lowered = False  # only NumPy can tell whether it takes a copy
+        return a.alias(ops.RESHAPE, shape, [layout.ForeignStride() for _ in shape])
     strides = None if copy else layout.reshaped_strides(a, shape)
     if strides is None:
         if copy is False:

@@ -94,6 +94,14 @@ _GENERATOR = {
     "beta": _exported("beta", "{a} > 0 && {b} > 0", a=REQUIRED, b=REQUIRED),
     "chisquare": _exported("chisquare", "{df} > 0", df=REQUIRED),
     "standard_t": _exported("standard_t", "{df} > 0", df=REQUIRED),
+    "binomial": _Distribution(
+        {"n": REQUIRED, "p": REQUIRED},
+        # The last argument is where NumPy keeps what it has worked out for one `n` and `p`.
+        f"(({INDEX} (*)(void *, double, {INDEX}, void *)){{stream}}->routine)"
+        "({stream}->bits, {p}, {n}, (double[32]){{0}})",
+        "{n} >= 0 && {n} < 0x1p52 && {p} >= 0 && {p} <= 1",
+        "random_binomial",
+    ),
     "geometric": _exported("geometric", "{p} > 0 && {p} <= 1", INDEX, p=REQUIRED),
 }
 _RANDOM_STATE = {
@@ -166,18 +174,34 @@ def find(out: Writer, node: Node) -> Shortcut | None:
     bound = arguments.bind(distribution.parameters | sized, args, node.kwargs)
     if is_by_lengths and not node.kwargs:
         bound = {"size": args or None}
-    if bound is None or not _has_shape(node.result, bound.pop("size", None)):
+    if bound is None:
+        return None
+    size, vectors = bound.pop("size", None), list(filter(_is_vector, bound.values()))
+    if not _has_shape(node.result, vectors[0].type.size if vectors and size is None else size):
+        return None
+    if any(each.type.shape != node.result.type.shape for each in vectors):
         return None
     if bound.get("high", 0) is None:
         bound = {"low": 0, "high": bound["low"]}
-    suits = arguments.is_index if distribution.is_integral else arguments.is_real
-    if not all(map(suits, bound.values())):
-        return None
+    for parameter, given in bound.items():
+        if distribution.is_integral:
+            suits = arguments.is_index(given)
+        elif parameter == "n":
+            suits = arguments.is_index(given) or arguments.is_array(given, "l", 1)
+        else:
+            suits = arguments.is_real(given) or _is_vector(given)
+        if not suits:
+            return None
     return (
         _draw(out, distribution, generator, cls, bound, node.result)
         if _is_at_hand(distribution, cls)
         else None
     )
+
+
+def _is_vector(parameter: Any) -> bool:
+    """With a number for each draw."""
+    return arguments.is_array(parameter, "ld", 1)
 
 
 def _is_drawn(out: Writer, result: Value) -> bool:
@@ -305,12 +329,22 @@ def _draw(
     )
     stream, cell = f"(streams + {slot})", out.cell(generator) if has_cell else "0"
     kind = INDEX if distribution.is_integral else "double"
-    words = {name: out.local("t", kind, out.scalar(given)).name for name, given in bound.items()}
+    words = {
+        name: f"({kind}){out.name(given)}[{out.size(given.type.strides[0])} * at]"
+        if _is_vector(given)
+        else out.local("t", kind, out.scalar(given)).name
+        for name, given in bound.items()
+    }
     words["stream"] = stream
     if "{state}" in distribution.draw:
         words["state"] = f"(void *)({stream}->object + {_state_offset(cls)})"
     count = out.size(getattr(result.type, "size", 1))
-    holds = f"{count} <= {_MOST_DRAWN} && {distribution.holds.format(**words)}"
+    holds, are_valid = f"{count} <= {_MOST_DRAWN}", distribution.holds.format(**words)
+    if any(map(_is_vector, bound.values())):
+        holds = out.local("t", "_Bool", f"{holds} && {count} > 0").name
+        out.line(f"for ({INDEX} at = 0; {holds} && at < {count}; at++) {holds} = {are_valid};")
+    else:
+        holds += f" && {are_valid}"
     with out.block(f"if (!FF_RARELY(!({holds} && ff_stream_is_open(frame, {stream}, {cell}))))"):
         drawn = distribution.draw.format(**words)
         if isinstance(result.type, ArrayType):

@@ -190,6 +190,12 @@ def test_newer_functions():
     check_variants("np.cumulative_prod(t, axis=1, include_initial=True)", lowered=True)
 
 
+@pytest.mark.skipif(not hasattr(np, "minmax"), reason="added in NumPy 2.6")
+def test_newest_functions():
+    check_variants("np.minmax(t), np.minmax(t, 1), np.minmax(odd, keepdims=True)", lowered=True)
+    check_variants("np.top_k(a, 2), np.sort(a, descending=True)", lowered=False)
+
+
 def _accepted(row, make_samples):
     """Whether NumPy takes the call without complaint."""
     with warnings.catch_warnings():

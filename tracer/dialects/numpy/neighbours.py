@@ -12,7 +12,7 @@ from framefuse.graph.builder import NoRule
 from framefuse.tracer.dialects.numpy import layout, views
 from framefuse.tracer.dialects.numpy.broadcasting import choose
 from framefuse.tracer.dialects.numpy.registry import expands
-from framefuse.tracer.dialects.numpy.terms import BOOL, FLOAT64, Namespace, Term
+from framefuse.tracer.dialects.numpy.terms import BOOL, FLOAT64, NUMPY_VERSION, Namespace, Term
 from framefuse.tracer.dialects.numpy.ufuncs import arranged
 
 _MAX_ORDER = 8  # of a difference, which reads twice as much with each order once it is fused
@@ -60,7 +60,10 @@ def unwrap(
     nearest = choose(xp, xp.equal(nearest, -half) & (steps > 0), half, nearest)
     turns = xp.cumsum(choose(xp, abs(steps) < half, 0, nearest - steps), axis)
     parts = [x.along(axis, slice(1)), x.along(axis, slice(1, None)) + turns]
-    return arranged(xp.concatenate(parts, axis), layout.order_like(x))
+    order = layout.order_like(x)
+    if x.ndim > 1 and order[-1] != axis and NUMPY_VERSION >= (2, 6):
+        raise NoRule("a generalised ufunc, with a layout of its own")
+    return arranged(xp.concatenate(parts, axis), order)
 
 
 def _slopes_between(x: Term, axis: int, step: Term) -> list[Term]:

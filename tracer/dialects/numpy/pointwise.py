@@ -109,11 +109,14 @@ def round_(xp: Namespace, a: Any, decimals: Any = 0, out: Any = None) -> Term:
     return deliver(arranged(rounded, layout.named_order("A", x.ndim, x)), out)
 
 
-@expands("fix")
 def fix(xp: Namespace, x: Any) -> Term:
-    if xp.ndarray(x).dtype.kind != "f" or not xp.ndim(x) or NUMPY_VERSION >= (2, 5):
-        raise NoRule("not an array of floats, or a NumPy that warns of its deprecation")
+    if xp.ndarray(x).dtype.kind != "f" or not xp.ndim(x):
+        raise NoRule("not an array of floats")
     return xp.trunc(x)
+
+
+if NUMPY_VERSION < (2, 5):  # which deprecates it
+    expands("fix")(fix)
 
 
 @expands("ndarray.conj", "ndarray.conjugate")

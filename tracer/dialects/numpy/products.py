@@ -16,7 +16,14 @@ from framefuse.graph.types import PYTHON_SCALARS
 from framefuse.tracer.dialects.numpy import layout, views
 from framefuse.tracer.dialects.numpy.broadcasting import broadcast_shapes, deliver, fit
 from framefuse.tracer.dialects.numpy.registry import expands
-from framefuse.tracer.dialects.numpy.terms import FLOAT16, FLOAT64, INT64, Namespace, Term
+from framefuse.tracer.dialects.numpy.terms import (
+    FLOAT16,
+    FLOAT64,
+    INT64,
+    NUMPY_VERSION,
+    Namespace,
+    Term,
+)
 from framefuse.tracer.dialects.numpy.ufuncs import arranged
 
 _MAX_DEGREE = 32  # of a power or a polynomial that is written out
@@ -47,7 +54,8 @@ def dot(xp: Namespace, a: Any, b: Any, out: Any = None) -> Term:
     a, b = xp.strong(a), xp.strong(b)
     if not a.ndim and not b.ndim and out is None:
         return a * b
-    if a.ndim and b.ndim > 2 and out is None:
+    is_deprecated = a.ndim > 1 and NUMPY_VERSION >= (2, 6)
+    if a.ndim and b.ndim > 2 and out is None and not is_deprecated:
         return tensordot(xp, a, b, (-1, -2))
     if not a.ndim or not b.ndim or b.ndim > 2 or (out is not None and not _is_plain(out)):
         raise NoRule("not a matrix product")
@@ -102,7 +110,9 @@ expands("vecmat")(lambda xp, a, b, /: _batched(xp, b, a, -2))
 @expands("inner")
 def inner(xp: Namespace, a: Any, b: Any, /) -> Term:
     b = xp.strong(b)
-    return dot(xp, a, xp.swapaxes(b, -1, -2) if b.ndim > 1 else b)
+    if b.ndim > 2:
+        return tensordot(xp, a, b, (-1, -1))
+    return dot(xp, a, xp.transpose(b) if b.ndim == 2 else b)
 
 
 @expands("outer")

@@ -107,7 +107,11 @@ def column_stack(xp: Namespace, tup: Any) -> Term:
 
 @expands("append")
 def append(xp: Namespace, arr: Any, values: Any, axis: Any = None) -> Term:
-    return concatenate(xp, _parts(xp, [arr, values]), axis)
+    given = [xp.term(arr), xp.term(values)]
+    parts = _parts(xp, given)
+    if NUMPY_VERSION >= (2, 6) and xp.common_dtype(*parts) != xp.common_dtype(*given):
+        raise NoRule("NumPy warns that this promotion will change")
+    return concatenate(xp, parts, axis)
 
 
 @expands("block")

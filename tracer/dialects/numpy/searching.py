@@ -138,7 +138,7 @@ def isin(xp: Namespace, element: Any, test_elements: Any, *, invert: Any = False
 def bincount(xp: Namespace, x: Any, /, weights: Any = None, minlength: Any = 0) -> Term:
     x, (least,) = xp.ndarray(x), xp.lengths([minlength])
     amounts = xp.strong(1) if weights is None else xp.ndarray(weights)
-    if x.ndim != 1 or not np.can_cast(x.dtype, INT64) or xp.library != "numpy":
+    if x.ndim != 1 or not np.can_cast(x.dtype, INT64):
         raise NoRule("not a vector of positions")
     if weights is not None:
         if amounts.ndim != 1 or amounts.dtype.kind == "c":

@@ -129,6 +129,11 @@ def ptp(xp: Namespace, a: Any, axis: Any = None, out: Any = None, keepdims: Any 
     return deliver(xp.max(x, axis, keepdims=keepdims) - xp.min(x, axis, keepdims=keepdims), out)
 
 
+@expands("minmax")
+def minmax(xp: Namespace, a: Any, axis: Any = None, *, keepdims: Any = False) -> tuple[Term, Term]:
+    return xp.min(a, axis, keepdims=keepdims), xp.max(a, axis, keepdims=keepdims)
+
+
 @expands("average")
 def average(
     xp: Namespace, a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False

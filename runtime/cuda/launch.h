@@ -31,6 +31,7 @@ typedef struct { /* CUgraphEdgeData */
       unsigned, void *, void **, void **)                                                      \
     X(cuMemcpyDtoHAsync_v2, void *, uint64_t, size_t, void *)                                  \
     X(cuMemcpyHtoDAsync_v2, uint64_t, const void *, size_t, void *)                            \
+    X(cuMemHostAlloc, void **, size_t, unsigned)                                               \
     X(cuStreamSynchronize, void *)                                                             \
     X(cuStreamIsCapturing, void *, int *)                                                      \
     X(cuGraphCreate, void **, unsigned)                                                        \

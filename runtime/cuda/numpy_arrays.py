@@ -73,6 +73,8 @@ class CopyingQueue:
     def allocate(self, size: int) -> HostBuffer:
         return HostBuffer(_Root(None, self._queue.allocate(size), size, self._queue))
 
+    mailbox = allocate
+
     def adopt(self, array: Any) -> HostBuffer:
         return HostBuffer(_Root(array), array=array)
 

@@ -10,7 +10,16 @@ enum {
     MAX_BATCH = 512,
     MAX_RETIRED = 64,
     MAX_RETIRED_BYTES = 256 << 20,
+    MAPPED_FOR_ALL = 3, /* CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP */
 };
+
+/* Pinned host memory that kernels can write, so that a scalar comes back without a copy. */
+typedef union Mailbox {
+    union Mailbox *next; /* while it is spare */
+    char bytes[4096];
+} Mailbox;
+
+static Mailbox *spare_mailboxes;
 
 typedef struct {
     PyObject *memory;
@@ -25,6 +34,8 @@ struct Queue {
     PyObject *replays; /* NULL: each launch goes out at once */
     Batch batch;
     int failure; /* of a submission that could not raise */
+    Mailbox *mailbox;
+    bool expects_mail; /* a kernel may yet write to it */
     size_t retired_count, retired_bytes;
     Retired retired[MAX_RETIRED];
 };
@@ -97,6 +108,22 @@ static PyObject *queue_allocate(Queue *self, PyObject *bytes) {
         return NULL;
     }
     return (PyObject *)new_root(self, memory, address, size);
+}
+
+static bool has_mailbox(Queue *self, size_t size) {
+    if (size > sizeof(Mailbox)) return false;
+    if (!self->mailbox && (self->mailbox = spare_mailboxes)) spare_mailboxes = self->mailbox->next;
+    if (!self->mailbox && driver.cuMemHostAlloc((void **)&self->mailbox, sizeof(Mailbox), MAPPED_FOR_ALL))
+        self->mailbox = NULL;
+    return self->mailbox;
+}
+
+static PyObject *queue_mailbox(Queue *self, PyObject *bytes) {
+    size_t size = PyLong_AsSize_t(bytes);
+    if (PyErr_Occurred()) return NULL;
+    if (!has_mailbox(self, size)) return queue_allocate(self, bytes);
+    self->expects_mail = true;
+    return (PyObject *)new_buffer((uintptr_t)self->mailbox);
 }
 
 static PyObject *queue_adopt(Queue *self, PyObject *array) {
@@ -185,13 +212,16 @@ static PyObject *transfer(Queue *self, PyObject *args, bool to_host) {
     if (!PyArg_ParseTuple(args, "O!KK", &BufferType, &buffer, &host, &size)) return NULL;
     submit_batch(self);
     int result = self->failure;
+    void *landing = to_host && has_mailbox(self, size) ? self->mailbox : (void *)host;
     Py_BEGIN_ALLOW_THREADS
-    if (!result && size && to_host)
-        result = driver.cuMemcpyDtoHAsync_v2((void *)host, buffer->address, size, self->stream);
+    if (!result && size && to_host && buffer->address != (uintptr_t)landing)
+        result = driver.cuMemcpyDtoHAsync_v2(landing, buffer->address, size, self->stream);
     if (!result && size && !to_host)
         result = driver.cuMemcpyHtoDAsync_v2(buffer->address, (void *)host, size, self->stream);
     if (!result) result = driver.cuStreamSynchronize(self->stream);
     Py_END_ALLOW_THREADS
+    if (!result && landing != (void *)host) memcpy((void *)host, landing, size);
+    self->expects_mail = result != 0;
     self->failure = result;
     return outcome(self);
 }
@@ -214,6 +244,8 @@ static PyObject *queue_new(PyObject *type, PyObject *const *args, size_t flags, 
     self->array_address = Py_NewRef(args[4]);
     self->replays = args[5] == Py_None ? NULL : Py_NewRef(args[5]);
     self->batch = (Batch){0};
+    self->mailbox = NULL;
+    self->expects_mail = false;
     self->failure = self->retired_count = self->retired_bytes = 0;
     return (PyObject *)self;
 }
@@ -221,6 +253,10 @@ static PyObject *queue_new(PyObject *type, PyObject *const *args, size_t flags, 
 static void queue_dealloc(Queue *self) {
     drain(self);
     PyMem_Free(self->batch.bytes);
+    if (self->mailbox && !self->expects_mail) {
+        self->mailbox->next = spare_mailboxes;
+        spare_mailboxes = self->mailbox;
+    }
     Py_DECREF(self->allocate);
     Py_DECREF(self->memory_address);
     Py_DECREF(self->array_address);
@@ -236,6 +272,7 @@ PyTypeObject QueueType = {
     .tp_dealloc = (destructor)queue_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"allocate", (PyCFunction)queue_allocate, METH_O},
+        {"mailbox", (PyCFunction)queue_mailbox, METH_O},
         {"adopt", (PyCFunction)queue_adopt, METH_O},
         {"launch", (PyCFunction)queue_launch, METH_FASTCALL},
         {"end_pass", (PyCFunction)queue_end_pass, METH_NOARGS},

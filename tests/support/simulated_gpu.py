@@ -48,6 +48,7 @@ class Driver:
             "cuModuleLoadData": (_ANSWER, c_char_p, lambda out, image: _set(out, int(image))),
             "cuModuleGetFunction": (_ANSWER, c_void_p, _set),
             "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t, self._allocate),
+            "cuMemHostAlloc": (POINTER(c_uint64), c_size_t, self._allocate),
             "cuMemcpyDtoHAsync_v2": (c_void_p, c_void_p, c_size_t, ctypes.memmove),
             "cuMemcpyHtoDAsync_v2": (c_void_p, c_void_p, c_size_t, ctypes.memmove),
             "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, _ANSWER, self._launch_one),

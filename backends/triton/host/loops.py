@@ -281,7 +281,7 @@ class LoopWriter:
             self._allocate(array)
         if schedule.results:
             size = self._size(calls.WORD * len(schedule.results))
-            self._method(words, self._queue, "allocate", size)
+            self._method(words, self._queue, "mailbox", size)
         for position, array in enumerate(schedule.results):
             self._view(self._target(array), words, calls.WORD * position)
         for launch, kernel in zip(program.launches, program.loaded):

@@ -240,7 +240,7 @@ class HostWriter(replay.Writer):
         for array in schedule.temporaries:
             self._allocate(array)
         if schedule.results:
-            self.line(f"words = queue.allocate({calls.WORD * len(schedule.results)})")
+            self.line(f"words = queue.mailbox({calls.WORD * len(schedule.results)})")
         for position, array in enumerate(schedule.results):
             self.line(f"{self.expression(array)} = words.view({calls.WORD * position})")
         for launch, code in zip(program.launches, program.loaded):

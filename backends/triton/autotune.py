@@ -62,10 +62,10 @@ class Autotuner:
         return [self._best(kernel) for kernel in kernels]
 
     def least_seconds(self, kernel: ir.Kernel) -> float:
-        """The time that the quickest tiling takes."""
+        """The time that the usual tiling takes or, if thorough, the quickest."""
         assert isinstance(self.device, Gpu)
         usual = self.builder.render(kernel, self.device.tuning)
-        tunings = [self.device.tuning, *self._rivals(kernel, usual)]
+        tunings = [self.device.tuning, *(self._rivals(kernel, usual) if self.is_thorough else ())]
         return min(self._race(self.device, kernel, tunings).values(), default=math.inf)
 
     def _best(self, kernel: ir.Kernel) -> Program:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from framefuse.backends.triton.attention.planning import plan_with_attention
 from framefuse.backends.triton.autotune import Autotuner
-from framefuse.backends.triton.contest import wins_against_cupy
-from framefuse.backends.triton.devices import choose_device
+from framefuse.backends.triton.contest import Contest
+from framefuse.backends.triton.devices import Gpu, choose_device
 from framefuse.backends.triton.host.writer import HostWriter, kernel_of
 from framefuse.backends.triton.indices import view_offset
 from framefuse.backends.triton.lanes.loops import run_loops_in_lanes
@@ -54,10 +53,13 @@ def compile_graphs(
 
 def _plan(graph: Graph, library: str, mode: str | None) -> Graph:
     device = choose_device(library)
-    inlines_matmul: Callable[[Node], bool] = beats_library
-    if mode == "max-autotune" and library == "cupy":
-        aligned = Builder(device, library, lambda parameter: True)
-        inlines_matmul = functools.partial(wins_against_cupy, Autotuner(aligned, device, True))
+    contest = None
+    if library == "cupy" and isinstance(device, Gpu):
+        contest = Contest(graph, device, mode == "max-autotune")
+
+    def inlines_matmul(node: Node) -> bool:
+        return contest.is_won(node) if contest and contest.is_open(node) else beats_library(node)
+
     planned = plan_with_attention(graph, library, inlines_matmul)
     run_loops_in_lanes(planned, library)
     return planned

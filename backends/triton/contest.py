@@ -1,7 +1,8 @@
-"""Under `mode="max-autotune"`, a large matrix product goes to cuBLAS or to us by measurement."""
+"""A large product of CuPy's matrices goes to cuBLAS or to us by measurement."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import time
@@ -13,43 +14,78 @@ import numpy as np
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.terms import Terms
 from framefuse.backends.triton.autotune import Autotuner
-from framefuse.backends.triton.compiler import triton_version
+from framefuse.backends.triton.compiler import compile_sources, triton_version
 from framefuse.backends.triton.devices import Gpu
 from framefuse.backends.triton.elementwise import PRODUCT
-from framefuse.backends.triton.products import beats_library, is_quick
+from framefuse.backends.triton.products import SMALLEST_BLOCK, is_quick
+from framefuse.backends.triton.programs import Builder
+from framefuse.backends.triton.tiling import new_axis
 from framefuse.graph import sizes
-from framefuse.graph.ir import Node, Value
-from framefuse.graph.ops import OPS
-from framefuse.graph.sizes import Symbol
+from framefuse.graph.ir import Graph, Node, Value
+from framefuse.graph.ops import MATMUL, OPS
 from framefuse.graph.types import ArrayType
 from framefuse.runtime import diskcache
 from framefuse.runtime.logs import log
 
-_SAMPLES, _REPEATS = 3, 8
+_SAMPLES, _REPEATS = 4, 8
+_VAST_WORK = 1 << 32  # multiplications, beyond which the time that a contest takes would be felt
 
 
-def wins_against_cupy(tuner: Autotuner, matmul: Node) -> bool:
-    """Sizes that vary, vectors and other dtypes than floats are left to the rule of thumb."""
-    values, gpu = (*matmul.args, matmul.result), tuner.device
-    assert isinstance(gpu, Gpu)
-    is_fixed = all(isinstance(size, int) for value in values for size in value.sizes())
-    are_matrices = all(operand.type.ndim > 1 for operand in matmul.args)
-    if is_quick(matmul) or not (is_fixed and are_matrices and values[0].type.dtype.kind == "f"):
-        return beats_library(matmul)
-    kinds = [value.type for value in values]
+class Contest:
+    """Says whether our kernel should do one of the graph's products."""
 
-    def measure() -> bytes:
-        ours, theirs = tuner.least_seconds(_bare_product(*kinds)), _library_seconds(*kinds)
-        log("cache", "a product takes %.1f us here and %.1f us in CuPy", ours * 1e6, theirs * 1e6)
-        return b"%d" % (ours < theirs)
+    def __init__(self, graph: Graph, gpu: Gpu, is_thorough: bool) -> None:
+        self._graph, self._gpu, self._is_thorough = graph, gpu, is_thorough
+        self._tuner = Autotuner(Builder(gpu, "cupy", lambda parameter: True), gpu, is_thorough)
 
-    key = ("contest", gpu.name, triton_version(), repr(kinds))
-    return bool(int(diskcache.get_or_build(key, measure)))
+    def is_won(self, matmul: Node) -> bool:
+        kinds = _kinds(matmul)
+
+        def measure() -> bytes:
+            ours = self._tuner.least_seconds(self._kernels[repr(kinds)])
+            theirs = _library_seconds(*kinds)
+            log(
+                "cache",
+                "a product takes %.1f us here and %.1f us in CuPy",
+                ours * 1e6,
+                theirs * 1e6,
+            )
+            return b"%d" % (ours < theirs)
+
+        key = ("contest", self._gpu.name, triton_version(), repr((kinds, self._is_thorough)))
+        return bool(int(diskcache.get_or_build(key, measure)))
+
+    def is_open(self, matmul: Node) -> bool:
+        """Sizes that vary, vectors and other dtypes than floats are left to the rule of thumb.
+
+        So by default are vast products, and those with a side so short that memory sets the pace.
+        """
+        left, right, result = _kinds(matmul)
+        is_fixed = all(isinstance(n, int) for v in (*matmul.args, matmul.result) for n in v.sizes())
+        if is_quick(matmul) or not is_fixed or min(left.ndim, right.ndim) < 2:
+            return False
+        shortest = min(left.size // left.shape[-1], *right.shape[-2:])
+        is_close = shortest > SMALLEST_BLOCK and result.size * left.shape[-1] <= _VAST_WORK
+        return left.dtype.kind == "f" and (is_close or self._is_thorough)
+
+    @functools.cached_property
+    def _kernels(self) -> dict[str, ir.Kernel]:
+        """By the types of a product. They are all compiled at once, and so side by side."""
+        calls = (node.call for node in self._graph.nodes if node.call)
+        parts = (part for call in calls for part in call.expansion or () if part.op is MATMUL)
+        kernels = {repr(k): _bare_product(*k) for k in map(_kinds, filter(self.is_open, parts))}
+        programs = (self._tuner.builder.render(each, self._gpu.tuning) for each in kernels.values())
+        compile_sources([s for each in programs for s in each.sources], self._gpu.gpu.capability)
+        return kernels
+
+
+def _kinds(matmul: Node) -> list[Any]:
+    return [value.type for value in (*matmul.args, matmul.result)]
 
 
 def _bare_product(left: ArrayType, right: ArrayType, result: ArrayType) -> ir.Kernel:
     extents = (*result.shape, left.shape[-1])
-    *axes, inner = (ir.Axis(Symbol(lower=0, upper=extent - 1), extent) for extent in extents)
+    *axes, inner = map(new_axis, extents)
     point = (*batch, row, column) = tuple(axis.index for axis in axes)
     terms, wide = Terms(), np.promote_types(left.dtype, np.float32)
     factors = (

@@ -109,6 +109,10 @@ class Tuning:
         return _PROGRAMS_PER_MULTIPROCESSOR * self.multiprocessors
 
 
+def new_axis(extent: Size) -> ir.Axis:
+    return ir.Axis(Symbol(lower=0, upper=extent - 1), extent)
+
+
 def loops_of(kernel: ir.Kernel) -> list[ir.Loop]:
     return [statement for statement in kernel.body if isinstance(statement, ir.Loop)]
 

@@ -15,8 +15,16 @@ import numpy as np
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton.complexes import Origin, split_complex
+from framefuse.backends.triton.contention import spread_updates
 from framefuse.backends.triton.products import tile_product
-from framefuse.backends.triton.tiling import Tiling, Tuning, choose_tiling, loops_of, scans_of
+from framefuse.backends.triton.tiling import (
+    Tiling,
+    Tuning,
+    choose_tiling,
+    loops_of,
+    new_axis,
+    scans_of,
+)
 from framefuse.backends.triton.unrolling import unroll_short_axis
 from framefuse.graph import sizes
 from framefuse.graph.intervals import interval
@@ -64,14 +72,15 @@ def schedule(kernel: ir.Kernel, tuning: Tuning) -> Schedule:
     results = tuple(_array(term.dtype, ()) for term in kernel.results)
     stores = (ir.Store(array, (), term) for array, term in zip(results, kernel.results))
     kernel, origins = split_complex(attrs.evolve(kernel, body=(*kernel.body, *stores), results=()))
-    kernel = unroll_short_axis(kernel)
-    tiling = _tile(kernel, tuning)
-    parts = {loop: _parts(loop, tiling, tuning) for loop in loops_of(kernel)}
-    if all(count == 1 for count in parts.values()):
-        return Schedule((Stage(kernel, tiling),), (), results, origins)
-    splitter = _Splitter(kernel, tuning)
-    stages = tuple(splitter.stages(parts))
-    return Schedule(stages, tuple(splitter.temporaries), results, origins)
+    kernels, temporaries = spread_updates(unroll_short_axis(kernel))
+    stages: list[Stage] = []
+    for kernel in kernels:
+        tiling, splitter = _tile(kernel, tuning), _Splitter(kernel, tuning)
+        parts = {loop: _parts(loop, tiling, tuning) for loop in loops_of(kernel)}
+        is_whole = all(count == 1 for count in parts.values())
+        stages += [Stage(kernel, tiling)] if is_whole else splitter.stages(parts)
+        temporaries += splitter.temporaries
+    return Schedule(tuple(stages), tuple(temporaries), results, origins)
 
 
 def _parts(loop: ir.Loop, tiling: Tiling, tuning: Tuning) -> Size:
@@ -97,10 +106,6 @@ def _array(dtype: np.dtype[np.generic], shape: tuple[Size, ...]) -> Value:
     return Value(ArrayType(dtype, shape, contiguous_strides(shape)))
 
 
-def _axis(extent: Size) -> ir.Axis:
-    return ir.Axis(Symbol(lower=0, upper=extent - 1), extent)
-
-
 def _outcomes(reduce: ir.Reduce) -> tuple[bool, ...]:
     """`Total.position` for each thing that a reduction yields."""
     return (False,) if reduce.position is None else (False, True)
@@ -124,7 +129,7 @@ class _Splitter:
                 continue
             if once:
                 yield self._row_stage(once, pending, keep=True)
-            part = _axis(parts[statement])
+            part = new_axis(parts[statement])
             reductions = [s for s in statement.body if isinstance(s, ir.Reduce)]
             partials = {reduce: self._partials(reduce, part) for reduce in reductions}
             yield from self._loop_stages(statement, part, partials)
@@ -149,7 +154,7 @@ class _Splitter:
         before: Size | None = None,
     ) -> tuple[ir.Loop, dict[ir.Reduce, ir.Reduce]]:
         """A loop that reduces the partial results, or only those of the parts `before` one."""
-        part = _axis(count)
+        part = new_axis(count)
         where = None if before is None else ir.Holds(sizes.less(part.index, before))
         combined = {}
         for reduce, stores in partials.items():

@@ -11,7 +11,7 @@ import simulated_gpu
 from gpu_machines import machine_named, machines
 
 import framefuse
-from framefuse.backends.triton import compiler
+from framefuse.backends.triton import compiler, contention
 from framefuse.runtime.cuda import driver
 
 machine = machines("simulated cupy", "gpu cupy")
@@ -60,6 +60,24 @@ def test_scattered_float_sums_are_atomic(machine):
         np.add.at(sums, where, x * 2)
 
     machine.check(f, np.zeros(10, np.float32), COLUMNS, np.arange(12, dtype=np.float32), kernels=1)
+
+
+def test_updates_of_a_small_array_are_spread_over_copies(machine, monkeypatch):
+    def f(sums, highest, where, x):
+        np.add.at(sums, where, x)
+        np.maximum.at(highest, where, where * 3)
+        return np.bincount(where, x, minlength=3), np.bincount(where)
+
+    monkeypatch.setattr(contention, "_FEWEST_UPDATES", 100)
+    where, sums = np.arange(700) ** 2 % 11, np.full((12, 1), -0.0)
+    machine.check(f, sums[:, 0], np.full(12, 4), where, np.arange(700.0), exact=True)
+    assert len(machine.sources) >= framefuse.stats().kernels + 8
+
+
+def test_a_kernel_writes_its_scalars_where_the_host_reads_them(simulated):
+    simulated.check(lambda x: bool((x * x).sum() > 3), np.arange(40.0))
+    calls = simulated.cupy.driver.calls
+    assert calls["cuStreamSynchronize"] == 1 and not calls["cuMemcpyDtoHAsync_v2"]
 
 
 def test_numpy_arrays_serve_as_subscripts(machine):
@@ -166,10 +184,11 @@ def test_autotuning_leaves_the_inputs_alone_and_is_remembered(gpu):
         gpu.check(f, x, mode="max-autotune")
 
 
-def test_a_large_product_is_measured_against_the_library(gpu, caplog):
+@pytest.mark.parametrize("mode", [None, "max-autotune"])
+def test_a_large_product_is_measured_against_the_library(gpu, caplog, mode):
     a, b = np.random.default_rng(0).random((2, 2, 600, 600)).astype(np.float16)
     with caplog.at_level(logging.DEBUG, "framefuse.cache"):
-        gpu.check(lambda a, b: a @ b[0].T + 1, a, b, mode="max-autotune", library_calls=None)
+        gpu.check(lambda a, b: a @ b[0].T + 1, a, b, mode=mode, library_calls=None)
     assert "us in CuPy" in caplog.text
 
 

@@ -25,6 +25,7 @@ from framefuse.backends.triton.lanes.points import PointWriter, find_points
 from framefuse.backends.triton.lanes.registers import MOST_POINTS, Unfit
 from framefuse.backends.triton.lanes.render import LaneWriter, Spread, Surroundings, breaks
 from framefuse.backends.triton.terms import Launch
+from framefuse.backends.triton.tiling import new_axis
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Label, Node, Region, Value
 from framefuse.graph.liveness import uses
@@ -224,7 +225,7 @@ def _load(array: Value, result: Value) -> Node:
 
 def _copy(target: Value, source: Value) -> Node:
     kind: ArrayType = source.type
-    axes = tuple(ir.Axis(Symbol(lower=0, upper=extent - 1), extent) for extent in kind.shape)
+    axes = tuple(map(new_axis, kind.shape))
     index = tuple(axis.index for axis in axes)
     kernel = ir.Kernel(axes, (ir.Store(target, index, ir.Load(source, index)),))
     return Node(KERNEL, kernel.arrays, {"kernel": kernel})

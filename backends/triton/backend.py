@@ -14,7 +14,7 @@ from framefuse.backends.triton.host.writer import HostWriter, kernel_of
 from framefuse.backends.triton.indices import view_offset
 from framefuse.backends.triton.lanes.loops import run_loops_in_lanes
 from framefuse.backends.triton.products import beats_library
-from framefuse.backends.triton.programs import Builder
+from framefuse.backends.triton.programs import Builder, Program
 from framefuse.backends.triton.terms import Parameter
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Node
@@ -84,7 +84,8 @@ def _compile_plans(
     mode: str | None,
     options: Mapping[str, Any] | None,
 ) -> list[Callable[..., tuple[Any, ...]]]:
-    device, rendered = choose_device(library), {}
+    device = choose_device(library)
+    rendered: dict[Node, Program] = {}
     for _, planned, example_inputs in plans:
         builder = Builder(device, library, _alignment(planned, example_inputs))
         tuner = Autotuner(builder, device, mode == "max-autotune")

@@ -181,7 +181,7 @@ _FORMULAS: Mapping[str, Callable[..., Any]] = {
     "isinf": lambda a, b: a.apply("isinf") | b.apply("isinf"),
     "isfinite": lambda a, b: a.apply("isfinite") & b.apply("isfinite"),
 }
-_DEPARTURES = {
+_DEPARTURES: Mapping[str, Mapping[str, Callable[..., Any]]] = {
     "cupy": {
         "divide": _divide_as_cupy,
         "reciprocal": lambda a, b: _divide_as_cupy(a.like(1), a.like(0), a, b),

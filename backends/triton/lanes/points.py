@@ -100,7 +100,7 @@ def find_points(loop: Node, memory: Memory, is_fixed: Callable[[Symbol], bool]) 
         places, rest = found.places(array), found.rest(array)
         if array in private and len(places) - places.count(None) < len(axes):
             return False
-        is_small = all(isinstance(n, int) for n in rest) and math.prod(rest) <= MOST_POINTS  # type: ignore[arg-type]
+        is_small = isinstance(count := sizes.product(rest), int) and count <= MOST_POINTS
         pairs = (pair for index in uses[array] for pair in zip(index, places))
         return is_small and all(
             sizes.symbols(i) <= unrolled if at is None else i is at for i, at in pairs

@@ -92,9 +92,16 @@ def is_named(value: object) -> bool:
     return is_instance(value, (type, types.ModuleType, enum.Enum))
 
 
+def _is_named_tuple(cls: Any) -> bool:
+    """One that is compared, hashed and iterated over as any tuple is."""
+    if not issubclass(cls, tuple) or not hasattr(cls, "__match_args__") or cls.__dictoffset__:
+        return False
+    return all(getattr(cls, n) is getattr(tuple, n) for n in ("__eq__", "__hash__", "__iter__"))
+
+
 def is_key(value: object) -> bool:
     """Whether hashing and comparing it is free of the user's code."""
-    if type(value) in (tuple, frozenset):
+    if type(value) in (tuple, frozenset) or _is_named_tuple(type(value)):
         return all(map(is_key, value))  # type: ignore[call-overload]
     if is_plain_data(value):
         return value == value  # a NaN is found by identity, which constants lose

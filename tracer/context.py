@@ -28,6 +28,7 @@ from framefuse.tracer.variables import (
     Compound,
     Const,
     Data,
+    Family,
     Field,
     Object,
     Range,
@@ -75,7 +76,8 @@ class Context:
         self.tags: dict[Hashable, int] = {}  # for each kind of member of a Choice
         self.has_addresses = False  # whether `id` was called
         self.has_counted_loops = False  # whether a loop's length may follow from a number
-        self.shortcut: str | None = None
+        self.has_tables = False  # whether anything has the type `Nested`
+        self.shortcuts: dict[str, None] = {}  # those taken
         self.iterators: dict[Object, list[Object]] = {}  # that rely on each container's size
         self.closing: dict[Object, None] = {}  # generators ever suspended under a handler
         self.maybe_complex: set[Value] = set()  # typed as floats, but from `base ** fraction`
@@ -104,7 +106,7 @@ class Context:
     def may_try(self, shortcut: str) -> bool:
         """Whether to take a shortcut that may cause breaks. If any follow, tracing starts again."""
         if shortcut not in self.opaque:
-            self.shortcut = shortcut
+            self.shortcuts[shortcut] = None
         return shortcut not in self.opaque
 
     def count_nodes(self, added: int) -> None:
@@ -287,6 +289,8 @@ class Context:
 
     def new(self, cls: type, fields: dict[Hashable, Variable]) -> Object:
         made = Object(cls)
+        if cls is list and Field.FAMILY not in fields:
+            fields[Field.FAMILY] = Const(Family(frozenset([self.path.site()])))
         self.path.heap[made] = fields
         return made
 

@@ -16,7 +16,7 @@ from framefuse.tracer.merge import check_abandoned_generators
 from framefuse.tracer.models import generators, iteration
 from framefuse.tracer.recipes import Recipe
 from framefuse.tracer.signals import GraphBreak, Restart
-from framefuse.tracer.state import Frame
+from framefuse.tracer.state import CLASS_NAMESPACE, Frame
 from framefuse.tracer.variables import Compound, Tuple, Variable, is_const
 
 
@@ -164,7 +164,7 @@ def _departure(
     layouts, variables = [], []
     unshared = _unshared_iterators(cx) if details.get("resumes") else ()
     for frame, scope, stack in kept:
-        if frame.generator is not None:
+        if frame.generator is not None or CLASS_NAMESPACE in frame.variables:
             needs_constant = getattr(details.get("cause"), "needs_constant", False)
             raise Restart(frame.program, why, needs_constant=needs_constant)
         private = tuple(k for k, held in enumerate(stack) if held in unshared)

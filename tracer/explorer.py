@@ -14,10 +14,10 @@ from framefuse.graph.types import INT
 from framefuse.tracer import exits, interpreter
 from framefuse.tracer.code.flow import Loop
 from framefuse.tracer.context import Context
-from framefuse.tracer.loops import Loops, Pass
+from framefuse.tracer.loops import CONSTANT_COUNTERS, Loops, Pass
 from framefuse.tracer.merge import Merger, Mismatch
 from framefuse.tracer.regions import Span
-from framefuse.tracer.signals import GraphBreak
+from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.state import Path
 
 MAX_PATHS_APART = 12  # paths at one step that cannot merge; the rest leave the graph there
@@ -123,6 +123,8 @@ class Explorer:
                     break
             else:
                 apart.append(path)
+        if len(apart) > MAX_PATHS_APART and self._cx.short_counters:
+            raise Restart(CONSTANT_COUNTERS, "too many branches end in different states")
         for path in apart[MAX_PATHS_APART:]:
             self.abandon(path, GraphBreak("too many branches on data end in different states"))
         return apart[:MAX_PATHS_APART]

@@ -7,7 +7,7 @@ import random
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -33,7 +33,7 @@ from framefuse.tracer import constants
 from framefuse.tracer.constants import is_instance
 from framefuse.tracer.libraries import LIBRARIES
 from framefuse.tracer.shapes import History, Shapes
-from framefuse.tracer.signals import GraphBreak
+from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.variables import (
     ABSENT,
     Const,
@@ -71,6 +71,7 @@ class Inputs:
         self._classes: dict[Source, Guard] = {}
         self._by_identity: dict[int, tuple[Source, Variable]] = {}
         self._loose_aliases: dict[Object, list[Source]] = defaultdict(list)
+        self.local_classes: dict[type, Hashable] = {}  # each stand-in, with the program of its body
         self._written: set[Object] = set()
         self._identified: dict[Source, Unread] = {}
 
@@ -97,11 +98,7 @@ class Inputs:
             for alias in self._loose_aliases[written]:
                 yield SameObject(written.source, alias)
         for cls in dict.fromkeys(written.cls for written in self._written):
-            alike = [
-                source
-                for source, known in self._by_identity.values()
-                if isinstance(known, Object) and known.cls is cls
-            ]
+            alike: list[Any] = [known.source for known in self.objects_of(cls)]
             if len(alike) > 1 and not issubclass(cls, type):
                 yield DistinctObjects(alike)
             for other, aliases in self._loose_aliases.items():
@@ -113,8 +110,18 @@ class Inputs:
         source = self.inputs[array]
         return self._identified.setdefault(source, Unread(source))
 
+    def require_lasting(self, example: Any) -> None:
+        """It is needed when the graph runs, so it cannot be the stand-in for a class."""
+        for part in example if type(example) is tuple else [example]:
+            if type(part) is type and part in self.local_classes:
+                raise Restart(self.local_classes[part], "its class outlives the compiled code")
+
     def note_write(self, target: Object) -> None:
         self._written.add(target)
+
+    def objects_of(self, cls: type) -> list[Object]:
+        known = (variable for _, variable in self._by_identity.values())
+        return [each for each in known if isinstance(each, Object) and each.cls is cls]
 
     def has_written(self, cls: type) -> bool:
         return any(issubclass(written.cls, cls) for written in self._written)
@@ -139,6 +146,8 @@ class Inputs:
 
     def handle(self, source: Source, kind: Type) -> Value:
         """The object itself, as an input of the graph."""
+        if self.local_classes:
+            self.require_lasting(self.example(source))
         if (source, kind) not in self._handles:
             self._handles[source, kind] = self._input(source, kind)
         return self._handles[source, kind]
@@ -211,6 +220,7 @@ class Inputs:
             raise GraphBreak(f"{source} has more than {LONGEST_CONTAINER} items", "pass an array")
         if source not in self._items:
             self.guard(HasLength(source, length))
+            self.shapes.note_length(source, length)
             self._items[source] = tuple(Unread(Item(source, index)) for index in range(length))
         return self._items[source]
 

@@ -10,13 +10,14 @@ from framefuse.graph import ops
 from framefuse.graph.ir import Node, Region
 from framefuse.graph.types import ArrayType
 from framefuse.tracer import exits, unwinding
+from framefuse.tracer.code import intrinsics
 from framefuse.tracer.code.intrinsics import EXHAUSTED
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import cells, generators, items, tables
+from framefuse.tracer.models import cells, generators, items, local_classes, numeric, tables
 from framefuse.tracer.models.calls import call
 from framefuse.tracer.recipes import OUTER_EXCEPTION
 from framefuse.tracer.signals import Fork, GraphBreak, LeaveToRaise, OverBudget, Raised
-from framefuse.tracer.state import Frame, Path
+from framefuse.tracer.state import CLASS_HEADER, Frame, Path
 from framefuse.tracer.variables import (
     ABSENT,
     NONE,
@@ -190,6 +191,34 @@ def _delete_global(cx: Context, frame: Frame, name: str) -> None:
     raise GraphBreak(f"the global {name} is deleted")
 
 
+# The body of a class
+
+
+@handles("load_namespace")
+def _load_namespace(cx: Context, frame: Frame, _: None) -> None:
+    frame.stack.append(local_classes.namespace(frame))
+
+
+@handles("load_name")
+def _load_name(cx: Context, frame: Frame, name: str) -> None:
+    found = tables.entry(cx, local_classes.namespace(frame), name)
+    frame.stack.append(cells.load_global(cx, frame.function, name) if is_absent(found) else found)
+
+
+@handles("load_name_or_cell")
+def _load_name_or_cell(cx: Context, frame: Frame, name: str) -> None:
+    found = tables.entry(cx, local_classes.namespace(frame), name.partition(" ")[0])
+    frame.stack.append(
+        cells.contents(cx, frame.variables[name], name) if is_absent(found) else found
+    )
+
+
+@handles("store_name")
+def _store_name(cx: Context, frame: Frame, name: str) -> None:
+    tables.store(cx, local_classes.namespace(frame), name, frame.stack[-1])
+    frame.stack.pop()
+
+
 # Functions
 
 
@@ -239,6 +268,10 @@ def _call(cx: Context, frame: Frame, argument: tuple[int, tuple[str, ...] | None
 def _call_unpacked(cx: Context, frame: Frame, _: None) -> int | None:
     *callee, positional, keywords = frame.stack[-4:]
     named = {} if is_absent(keywords) else tables.entries(cx, cx.resolve(keywords))  # type: ignore[arg-type]
+    function = cx.resolve(next(slot for slot in callee if not is_absent(slot)))
+    if numeric.is_opaque(cx.resolve(positional)) and isinstance(function, Const):
+        unpacking = [Const(intrinsics.call_with_items)]
+        return _invoke(cx, frame, 4, unpacking, [function, positional], named)
     return _invoke(cx, frame, 4, callee, items.sequence_items(cx, positional), named)
 
 
@@ -296,6 +329,8 @@ def _return(cx: Context, frame: Frame, _: None) -> int:
     result, path = frame.stack[-1], cx.path
     if len(path.frames) == 1:
         raise _Ended(exits.return_node(cx, result))
+    if CLASS_HEADER in frame.variables:
+        return _deliver(path, local_classes.finish(cx, frame))
     if frame.generator is None:
         return _deliver(path, result)
     has_value = not is_const(result, None)

@@ -26,7 +26,7 @@ from framefuse.tracer.recipes import check_iterator
 from framefuse.tracer.regions import next_serial
 from framefuse.tracer.signals import Fork, GraphBreak, LeaveToRaise, OverBudget, Restart
 from framefuse.tracer.state import Path
-from framefuse.tracer.variables import Choice, Const, Data, Field, Object, Unread, Variable
+from framefuse.tracer.variables import Choice, Const, Data, Field, Unread, Variable
 
 # Unrolling keeps the loop variable a constant and lists at known lengths, so it comes first for a
 # loop that is short and small. Other loops are unrolled only if they cannot be rolled.
@@ -37,6 +37,7 @@ MOST_TRIPS = 1024
 # the others are five times as large.
 MOST_UNROLLED_NODES, MOST_STEPS_RETRACED, MOST_FORKS = 2000, 30_000, 1000
 GROWING_LISTS = "growing lists"  # a culprit: under a gradient, loops that fill lists are unrolled
+CONSTANT_COUNTERS = "constant counters"  # a culprit: unrolling a loop for its keys or indices
 _DEEPEST = 15  # replay is Python source, in which blocks nest 20 deep at most
 _MOST_PEELS = 2
 _MOST_UNSETTLED_PASSES = 8  # with paths that will not merge, or of a `while` on data
@@ -91,12 +92,12 @@ class Loops:
     def run(self, path: Path, loop: Loop, peeled: int = 0) -> list[Path]:
         """Trace a loop from its head. Returns the paths that leave it."""
         path = self._runner.leave_finished_loops(path)
-        if (why := self._cx.opaque.get(_site(path))) is not None:
+        if (why := self._cx.opaque.get(path.site())) is not None:
             self._runner.abandon(path, GraphBreak(why, "move its body into a function"))
             return []
         if self._outermost is not None:
             return self._run(path, loop, peeled)
-        self._outermost, self._retraced, self._forks_before = _site(path), 0, self._cx.forks
+        self._outermost, self._retraced, self._forks_before = path.site(), 0, self._cx.forks
         out = self._run(path, loop, peeled)
         self._outermost = None
         return out
@@ -111,7 +112,7 @@ class Loops:
             return self._over_objects(path, loop, iterator)
         cx.has_counted_loops = True
         known = trips.value if isinstance(trips, Const) else None
-        mark, site = self._mark(path), _site(path)
+        mark, site = self._mark(path), path.site()
         if not peeled and site not in self._too_big:
             if not is_counted or (known is not None and known <= SHORT_TRIPS):
                 limits = (SHORT_TRIPS, SHORT_NODES)
@@ -206,11 +207,15 @@ class Loops:
         """None if it goes past the limits or, unless `anyhow`, looks better rolled."""
         cx, rolled, nodes = self._cx, self._rolled, self._cx.nodes
         paths, out, passes, unsettled = [path], [], 0, 0
+        knew_items = self._knows_items(path, loop)
         while paths:
             done = [self._runner.run_pass(path, loop) for path in paths]
             paths = self._runner.merged([path for each in done for path in each.again])
             leaving = [path for each in done for path in each.out]
             out += leaving
+            for opened in [p for p in paths if knew_items and not self._knows_items(p, loop)]:
+                paths.remove(opened)  # the pass has changed its list at a place from the data
+                out += self.run(opened, loop, peeled=1)
             passes += 1
             self._check_effort()
             grown = (cx.nodes - nodes) * max((trips or 0) / passes, 1)
@@ -224,8 +229,11 @@ class Loops:
                 return None
         return out
 
+    def _knows_items(self, path: Path, loop: Loop) -> bool:
+        self._cx.begin_step(path)
+        return loop.item is not None and iteration.is_over_objects(self._cx, path.frame.stack[-1])
+
     def _roll(self, mark: _Mark, loop: Loop, trips: Variable | None, peeled: int) -> list[Path]:
-        cx = self._cx
         entry = self._rewind(mark)
         head, given = self._merge([entry, self._guess(entry, loop)]), 0
         for _ in range(_MOST_ATTEMPTS):
@@ -234,7 +242,7 @@ class Loops:
             node, done = self._trace_body(entry, head, initial, loop, trips)
             self._check_breaks(mark, done, trips)
             try:
-                after = Merger(cx, [head.path, entry, *done.again], math.inf)
+                after = self._merge_passes(head.path, entry, done.again)
             except Mismatch as mismatch:
                 mark = self._make_real(mark, mismatch, loop, trips)
                 if isinstance(mark, list):
@@ -249,6 +257,22 @@ class Loops:
             head, given, entry = after, 1, self._rewind(mark)
         raise _CannotRoll("its variables do not settle on types")
 
+    def _merge_passes(self, head: Path, entry: Path, again: Sequence[Path]) -> Merger:
+        """A new object that takes the place of a real one is built at the end of its pass."""
+        cx = self._cx
+        while True:
+            try:
+                return Merger(cx, [head, entry, *again], math.inf)
+            except Mismatch as mismatch:
+                placed = zip([head, entry, *again], mismatch.to_make_real, strict=False)
+                unreal = [(path, made) for path, made in placed if not path.field(made, Field.REAL)]
+                is_early = any(path is head or path is entry for path, _ in unreal)
+                if is_early or not unreal or head.is_differentiated():
+                    raise
+            for path, made in unreal:
+                cx.begin_step(path)
+                cx.make_real([made])
+
     def _merge(self, paths: Sequence[Path]) -> Merger:
         try:
             return Merger(self._cx, paths, math.inf)
@@ -258,7 +282,7 @@ class Loops:
     def _guess(self, entry: Path, loop: Loop) -> Path:
         """The state after a pass, supposing that it changes the numbers that it assigns to."""
         guess = entry.copy()
-        frame, before = guess.frame, self._carried.get(_site(entry), {})
+        frame, before = guess.frame, self._carried.get(entry.site(), {})
         for name in loop.stored:
             if not frame.program.is_live(name, loop.head):
                 frame.variables.pop(name, None)
@@ -287,7 +311,8 @@ class Loops:
         last = None if trips is None else _if_positive(cx.size_of(trips)) - 1
         counter = Value(INT, Symbol(lower=0, upper=last))
         if last is not None and (sizes.hint(last + 1) or math.inf) <= SHORT_TRIPS_FOR_LISTS:
-            cx.short_counters.add(counter.size)
+            if CONSTANT_COUNTERS not in cx.opaque:
+                cx.short_counters.add(counter.size)
         count = None if trips is None else trips.value  # type: ignore[attr-defined]
         body = Region((counter, *head.params))
         node = Node(ops.LOOP, (count, *initial), region=body, label=Label())
@@ -330,9 +355,9 @@ class Loops:
         self, mark: _Mark, mismatch: Mismatch, loop: Loop, trips: Variable | None
     ) -> Any:
         """Build before the loop an object that grows or escapes in it; or unroll a short loop."""
-        cx, target = self._cx, mismatch.to_make_real
+        cx, target = self._cx, next(iter(mismatch.to_make_real), None)
         path = self._rewind(mark)
-        if not isinstance(target, Object) or target not in path.heap or cx.is_real(target):
+        if target is None or target not in path.heap or cx.is_real(target):
             raise _CannotRoll(str(mismatch), peel=True)
         if isinstance(trips, Const) and trips.value <= SHORT_TRIPS_FOR_LISTS:
             limits = (SHORT_TRIPS_FOR_LISTS, SHORT_NODES_FOR_LISTS)
@@ -362,7 +387,7 @@ class Loops:
             path.place.region.nodes.append(Node(ops.JUMP, passed, label=node.label))
         self.finished.add(node)
         self._rolled += 1
-        self._carried[_site(entry)] = {
+        self._carried[entry.site()] = {
             name: held
             for name, held in head.path.frame.variables.items()
             if isinstance(held, Choice) or (isinstance(held, Data) and held.value in head.params)
@@ -398,10 +423,6 @@ def _items_left(cx: Context, iterator: Any) -> int:
     except (Fork, GraphBreak):
         cx.path.answers = ()
         return 0
-
-
-def _site(path: Path) -> Hashable:
-    return tuple((frame.program, frame.index) for frame in path.frames)
 
 
 def _holds_scalars(variable: Variable) -> bool:

@@ -6,6 +6,7 @@ Whatever differs between them becomes a parameter: a block's result, or a loop's
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Collection, Hashable, Sequence
 from types import CellType
 from typing import Any
@@ -20,7 +21,7 @@ from framefuse.runtime.references import Exactly
 from framefuse.runtime.sources import Attribute, CellContents, InstanceAttribute
 from framefuse.tracer.code.program import Program
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import generators, items, open_lists, open_tables, tables
+from framefuse.tracer.models import generators, item_types, items, open_lists, open_tables, tables
 from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.state import Frame, Heap, Path
 from framefuse.tracer.variables import (
@@ -30,6 +31,8 @@ from framefuse.tracer.variables import (
     Compound,
     Const,
     Data,
+    Entries,
+    Family,
     Field,
     Object,
     Opened,
@@ -49,9 +52,9 @@ Variables = Sequence[Variable]  # one from each path
 
 
 class Mismatch(Exception):
-    """The paths cannot share a state. They might if the object `to_make_real` were real."""
+    """The paths cannot share a state. They might if these objects, one for each, were real."""
 
-    def __init__(self, why: str, to_make_real: Object | None = None) -> None:
+    def __init__(self, why: str, to_make_real: Sequence[Object] = ()) -> None:
         super().__init__(why)
         self.to_make_real = to_make_real
 
@@ -194,16 +197,25 @@ class Merger:
         for key in dict.fromkeys(key for fields in heaps for key in fields):
             if key is Field.ITEMS and any(isinstance(f.get(key), Opened) for f in heaps):
                 merged[key] = self._open_table(owners, heaps[0].get(key))
+            elif key is Field.FAMILY:
+                merged[key] = self._family([fields[key] for fields in heaps])
             elif key is Field.ITEMS and not issubclass(owners[0].cls, set):
                 merge = self._entries if issubclass(owners[0].cls, dict) else self._items
                 merged[key] = merge(owners)
             else:
-                column = [fields.get(key) or self._original(owners[0], key) for fields in heaps]
+                column = [fields.get(key) or self._original(owners, key) for fields in heaps]
                 merged[key] = self._variable(column)
         return merged
 
-    def _original(self, owner: Object, key: Hashable) -> Variable:
+    def _family(self, column: Sequence[Any]) -> Variable:
+        origins, are_rows = zip(*(held.value for held in column), strict=True)
+        family = Family(frozenset().union(*origins), any(are_rows))
+        self.is_wider |= family != column[0].value
+        return Const(family)
+
+    def _original(self, owners: tuple[Object, ...], key: Hashable) -> Variable:
         """A field that some paths have not written."""
+        owner = owners[0]
         source, found = owner.source, ABSENT
         if source is not None and key is Field.CONTENTS and owner.cls is CellType:
             return self._cx.inputs.lookup(CellContents(source))
@@ -212,7 +224,7 @@ class Merger:
             found = self._cx.inputs.lookup(kind(source, key))  # type: ignore[assignment]
         if is_absent(found):
             why = f"a {owner.cls.__name__} has different fields on each path"
-            raise Mismatch(why, owner if key is Field.REAL else None)
+            raise Mismatch(why, owners if key is Field.REAL else ())
         return found
 
     def _on_each_path(self, function: Any, owners: Sequence[Object]) -> list[Any]:
@@ -248,11 +260,11 @@ class Merger:
 
     def _open_table(self, owners: tuple[Object, ...], first: Variable | None) -> Opened:
         if not all(self._on_each_path(Context.is_real, owners)):
-            raise Mismatch("a dict or a set has different keys on each path", owners[0])
-        kinds = [Opened((), kind) for kind in self._on_each_path(open_tables.value_type, owners)]
-        kind = open_lists.common_type(self._cx, kinds) if any(k.form for k in kinds) else None
-        self.is_wider |= not isinstance(first, Opened) or first.form != kind
-        return Opened((), kind)
+            raise Mismatch("a dict or a set has different keys on each path", owners)
+        columns = zip(*self._on_each_path(open_tables.entry_types, owners), strict=True)
+        kinds = Entries(*(functools.reduce(item_types.union, column) for column in columns))
+        self.is_wider |= not isinstance(first, Opened) or first.form != kinds
+        return Opened((), kinds)
 
     def _items(self, owners: tuple[Object, ...]) -> Variable:
         stored = self._on_each_path(open_lists.contents, owners)
@@ -266,7 +278,7 @@ class Merger:
         if owners[0].cls not in open_lists.OPENING:
             raise Mismatch(why)
         if not all(self._on_each_path(Context.is_real, owners)):
-            raise Mismatch(why, owners[0])
+            raise Mismatch(why, owners)
         return self._open_list(stored, self._on_each_path(open_lists.summary, owners))
 
     def _open_list(self, stored: Sequence[Compound], summaries: Sequence[Suffix]) -> Suffix:
@@ -277,7 +289,7 @@ class Merger:
         is_known = len(last) == len(stored) and all(
             isinstance(p, Const | Data | Choice) for p in last
         )
-        kind = open_lists.common_type(self._cx, summaries)
+        kind = item_types.common_type(self._cx, summaries)
         merged = Suffix((self._variable(last),) if is_known else (), kind)
         self.is_wider |= (merged.form, len(merged.parts)) != (stored[0].form, len(stored[0].parts))
         return merged

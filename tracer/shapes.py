@@ -22,6 +22,10 @@ class History:
 
     _first: dict[Source, Hashable] = attrs.Factory(dict)
     _changed: set[Source] = attrs.Factory(set)
+    lengths: dict[Source, int] = attrs.Factory(dict)  # of containers, when first read in full
+
+    def is_changing(self, source: Source) -> bool:
+        return source in self._changed
 
     def has_changed(self, source: Source, value: Hashable) -> bool:
         first = self._first.setdefault(source, value)
@@ -68,6 +72,17 @@ class Shapes:
     def has_changed(self, array: Source, lengths: Sequence[int]) -> bool:
         seen = [self._history.has_changed(Dimension(array, k), n) for k, n in enumerate(lengths)]
         return any(seen)
+
+    def has_varied(self, size: Size) -> bool:
+        """Whether fixing it would be likely to cost a recompile for each call."""
+        sources = (self._sources.get(symbol) for symbol in sizes.symbols(size))
+        return any(source and self._history.is_changing(source) for source in sources)
+
+    def note_length(self, container: Source, length: int) -> None:
+        self._history.lengths.setdefault(container, length)
+
+    def length_varies(self, container: Any, length: int) -> bool:
+        return self._history.lengths.get(container, length) != length and self._dynamic is not False
 
     def text_varies(self, source: Source, text: str | bytes) -> bool:
         return self._history.has_changed(source, text) and self._dynamic is not False

@@ -15,6 +15,8 @@ from framefuse.tracer.libraries import LIBRARIES, is_glue
 from framefuse.tracer.regions import Place
 from framefuse.tracer.variables import Object, Variable
 
+# Variables of the frame of a class's body: its name and bases, and the dict of its attributes.
+CLASS_HEADER, CLASS_NAMESPACE = ".class", ".namespace"
 Heap = dict[Object, dict[Hashable, Variable]]  # the inner dicts are shared, and never changed
 
 
@@ -85,6 +87,10 @@ class Path:
     def position(self) -> tuple[int, ...]:
         """Orders paths so that one that may still reach another's step runs first."""
         return tuple(frame.program.flow.rank[frame.index] for frame in self.frames)
+
+    def site(self) -> Hashable:
+        """The current step, with the calls that led to it."""
+        return tuple((frame.program, frame.index) for frame in self.frames)
 
     def field(self, owner: Object, key: Hashable) -> Variable | None:
         fields = self.heap.get(owner)

@@ -24,7 +24,7 @@ from framefuse.tracer.exits import Exit, FrameLayout
 from framefuse.tracer.explorer import Explorer
 from framefuse.tracer.inputs import Inputs
 from framefuse.tracer.landings import Landing
-from framefuse.tracer.models import frames, resumed_loops
+from framefuse.tracer.models import frames, given, resumed_loops
 from framefuse.tracer.shapes import History
 from framefuse.tracer.signals import OverBudget, Restart
 from framefuse.tracer.state import Frame, Path
@@ -121,8 +121,9 @@ def _trace(
             started = cx.path.frames = start(cx)
             cx.frames_given = sum(not frame.is_ours for frame in started)
             Explorer(cx).explore(cx.path)
-            if cx.breaks and cx.shortcut is not None:
-                raise Restart(cx.shortcut, "breaks followed")
+            if cx.breaks and cx.shortcuts:
+                raise Restart(cx.shortcuts.popitem()[0], cx.breaks[0].why)
+            given.guard_rows_apart(cx)
             return _finish(name, cx)
         except Restart as restart:
             if restart.culprit in opaque or len(opaque) >= _MOST_RESTARTS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import attrs
 
@@ -117,7 +117,7 @@ class Table(Compound):
 
 
 class Opened(Compound):
-    """A real dict or set of unknown keys, with no parts. The form is the type of its values."""
+    """A real dict or set of unknown keys, with no parts. The form is its `Entries`."""
 
 
 class Members(Compound):
@@ -150,6 +150,7 @@ class Field(enum.Enum):
 
     REAL = enum.auto()  # the handle of an object made here, once the graph has made it real
     ITEMS = enum.auto()  # of a container
+    FAMILY = enum.auto()  # of a list
     NAMESPACE = enum.auto()  # an instance's `__dict__`
     OWNER = enum.auto()  # the instance whose `__dict__` this is
     CONTENTS = enum.auto()  # of a cell
@@ -169,6 +170,30 @@ class Prefix(enum.Enum):
 
     SOURCE = enum.auto()  # the items that the list had when the call began
     UNKNOWN = enum.auto()
+
+
+class Entries(NamedTuple):
+    """The types of the keys and of the values of an open dict or set; None while it has none."""
+
+    keys: Any
+    values: Any
+
+
+class Family(NamedTuple):
+    """origins: the places in the code that may have made a list, or the given tables that hold it.
+    is_row: it was read out of a table, so other objects of the tracer's may stand for it too.
+    """
+
+    origins: frozenset[Hashable]
+    is_row: bool = False
+
+
+@attrs.frozen
+class Nested:
+    """The type of items that are lists from these origins, with items of this kind."""
+
+    kind: Any
+    origins: frozenset[Hashable]
 
 
 def is_const(variable: Variable, value: object) -> bool:

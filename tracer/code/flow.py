@@ -10,7 +10,16 @@ import attrs
 from framefuse.tracer.code.steps import FINAL, JUMPS, Step
 
 _READS = frozenset(
-    {"load", "take", "delete", "make_cell", "load_cell", "store_cell", "delete_cell"}
+    {
+        "load",
+        "take",
+        "delete",
+        "make_cell",
+        "load_cell",
+        "store_cell",
+        "delete_cell",
+        "load_name_or_cell",
+    }
 )
 
 

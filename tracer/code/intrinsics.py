@@ -44,6 +44,10 @@ def merge_keywords(keywords: dict[str, Any], more: Any) -> None:
     keywords.update((lambda **merged: merged)(**keywords, **more))
 
 
+def call_with_items(function: Any, items: Any, /, **named: Any) -> Any:
+    return function(*items, **named)
+
+
 def unpack(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
     """Values for `before` targets and, unless `after` is None, a starred one and `after` more."""
     return _unpacker(before, after)(iterable)

@@ -82,6 +82,7 @@ _FIXED: dict[str, Sequence[Draft]] = {
     "GET_LEN": [("copy", 1), apply(len, 1)],
     "LOAD_ASSERTION_ERROR": [("const", AssertionError)],
     "LOAD_BUILD_CLASS": [("const", builtins.__build_class__)],
+    "LOAD_LOCALS": [("load_namespace", None)],
     "MATCH_KEYS": [("copy", 2), ("copy", 2), apply(intrinsics.match_keys, 2)],
     "CHECK_EXC_MATCH": [("copy", 2), apply(intrinsics.exception_matches, (1, 0))],
     "PUSH_EXC_INFO": [("begin_handler", None)],
@@ -97,6 +98,8 @@ _DIRECT = {
     **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), "const"),
     "COPY": "copy",
     "SWAP": "swap",
+    "LOAD_NAME": "load_name",
+    "STORE_NAME": "store_name",
     "STORE_GLOBAL": "store_global",
     "DELETE_GLOBAL": "delete_global",
     "RAISE_VARARGS": "raise",
@@ -113,6 +116,7 @@ _ON_VARIABLES = {
     "DELETE_FAST": "delete",
     "MAKE_CELL": "make_cell",
     "LOAD_DEREF": "load_cell",
+    "LOAD_CLASSDEREF": "load_name_or_cell",
     "STORE_DEREF": "store_cell",
     "DELETE_DEREF": "delete_cell",
 }
@@ -389,6 +393,11 @@ def _exit_with_error(_: object) -> list[Draft]:
 @translates("MATCH_CLASS")
 def _match_class(count: int) -> list[Draft]:
     return [("const", count), apply(intrinsics.match_class, 4)]
+
+
+@translates("LOAD_FROM_DICT_OR_DEREF")
+def _load_from_namespace_or_cell(argument: Any) -> list[Draft]:
+    return [("load_name_or_cell", _variable(argument)), ("swap", 2), POP]
 
 
 @translates("IMPORT_NAME")

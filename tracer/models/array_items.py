@@ -26,16 +26,10 @@ class Ragged:
 
 @attrs.frozen
 class Row:
-    """Tuples of arrays and numbers."""
+    """Tuples of arrays and numbers. The form is that of their `Tuple`."""
 
     fields: tuple[ArrayType | Ragged | ScalarType, ...]
-
-
-@attrs.frozen
-class Nested:
-    """Lists, with items of this kind. They can be made into an array, but not read back."""
-
-    kind: Any
+    form: Any = None
 
 
 def of_array(kind: ArrayType) -> ArrayType | Ragged:
@@ -57,7 +51,7 @@ def union(a: Any, b: Any) -> Any:
         return a
     if isinstance(a, Row) and isinstance(b, Row) and len(a.fields) == len(b.fields):
         fields = tuple(map(union, a.fields, b.fields))
-        return Row(fields) if all(fields) else None
+        return Row(fields, a.form) if all(fields) and a.form is b.form else None
     if not {type(a), type(b)} <= {ArrayType, Ragged}:
         return None
     a, b = _ragged(a), _ragged(b)

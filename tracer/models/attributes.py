@@ -6,6 +6,7 @@ import collections
 import contextvars
 import functools
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from framefuse.tracer.models import (
 )
 from framefuse.tracer.models.calls import call, call_special, is_method
 from framefuse.tracer.models.frames import inline_ours
-from framefuse.tracer.models.registry import Outcome, methods, models
+from framefuse.tracer.models.registry import Outcome, methods, models, models_each
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise, Raised
 from framefuse.tracer.state import Frame
 from framefuse.tracer.variables import (
@@ -104,6 +105,8 @@ _DESCRIBING = (
     "__bases__",
 )
 _OF_FUNCTIONS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__")
+_ACCESSORS = ("fget", "fset", "fdel")
+_REPLACING = (property.getter, property.setter, property.deleter)
 _FIELD_OF_NAMED_TUPLE = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 
 
@@ -297,13 +300,13 @@ def _bind(cx: Context, found: Variable, instance: Variable, cls: type, name: str
     if issubclass(kind, property) and kind.__get__ is property.__get__:
         kind = property
     if kind is staticmethod:
-        return _held(found, "__func__")
-    if kind is classmethod and is_method(cx, _held(found, "__func__")):
-        return Method((_held(found, "__func__"), cx.wrap(cls)))
+        return _held(cx, found, "__func__")
+    if kind is classmethod and is_method(cx, _held(cx, found, "__func__")):
+        return Method((_held(cx, found, "__func__"), cx.wrap(cls)))
     if kind in (property, _FIELD_OF_NAMED_TUPLE) and is_absent(instance):
         return found
     if kind is property:
-        return call(cx, _held(found, "fget"), [instance])
+        return call(cx, _held(cx, found, "fget"), [instance])
     if kind is _FIELD_OF_NAMED_TUPLE and isinstance(instance, Tuple):
         return instance.parts[cx.constant(found).__reduce__()[1][0]]
     if isinstance(found, Const) and not is_absent(instance):
@@ -312,10 +315,44 @@ def _bind(cx: Context, found: Variable, instance: Variable, cls: type, name: str
     return call_special(cx, getter, found, NONE if is_absent(instance) else instance, cx.wrap(cls))
 
 
-def _held(descriptor: Variable, name: str) -> Variable:
-    if not isinstance(descriptor, Object) or descriptor.source is None:
+def _held(cx: Context, descriptor: Variable, name: str) -> Variable:
+    if not isinstance(descriptor, Object):
         raise GraphBreak("a builtin descriptor is not modelled")
+    if descriptor.source is None:
+        given: Any = cx.path.heap[descriptor][Field.ARGUMENTS]
+        return given.parts[0].parts[_ACCESSORS.index(name) if descriptor.cls is property else 0]
     return Unread(Attribute(descriptor.source, name))
+
+
+def _new_descriptor(cx: Context, cls: type, functions: Sequence[Variable]) -> Variable:
+    return cx.new(cls, {Field.ARGUMENTS: Tuple((Tuple(tuple(functions)), tables.new_dict(cx, {})))})
+
+
+@models_each(staticmethod, classmethod)
+def _wrap_function(cx: Context, cls: type, function: Variable, /) -> Variable:
+    return _new_descriptor(cx, cls, [function])
+
+
+@models(property)
+def _property(
+    cx: Context, fget: Variable = NONE, fset: Variable = NONE, fdel: Variable = NONE
+) -> Variable:
+    return _new_descriptor(cx, property, [fget, fset, fdel])
+
+
+@models_each(*_REPLACING)
+def _with_accessor(cx: Context, method: Any, original: Variable, function: Variable) -> Variable:
+    original = cx.resolve(original)
+    if cx.class_of(original) is not property or getattr(original, "source", None) is not None:
+        raise GraphBreak("a property from outside is copied")
+    accessors = [_held(cx, original, name) for name in _ACCESSORS]
+    accessors[_REPLACING.index(method)] = function
+    return _new_descriptor(cx, property, accessors)
+
+
+@models(staticmethod.__call__)
+def _call_static(cx: Context, wrapper: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
+    return call(cx, _held(cx, cx.resolve(wrapper), "__func__"), args, kwargs)
 
 
 def _is_slot(descriptor: Any) -> bool:
@@ -414,7 +451,7 @@ def _change_through(
     cx: Context, descriptor: Variable, owner: Object, name: str, value: tuple[Variable, ...]
 ) -> Outcome:
     if cx.class_of(descriptor) is property:
-        accessor = cx.resolve(_held(descriptor, "fset" if value else "fdel"))
+        accessor = cx.resolve(_held(cx, descriptor, "fset" if value else "fdel"))
         return call(cx, accessor, (owner, *value))
     if not isinstance(descriptor, Const):
         method = classes.special(cx, descriptor, "__set__" if value else "__delete__")
@@ -437,7 +474,8 @@ def _change_class(cx: Context, owner: Variable, name: Variable, value: Variable)
         raise GraphBreak(f"the attribute {text!r} of a class is changed")
     if _is_data_descriptor(cx, classes.lookup(cx, owner.cls, text)):
         raise GraphBreak(f"the metaclass controls the attribute {text!r}")
-    cx.write(owner, type.__setattr__, name, value)
+    if owner.cls is not type or owner.example not in cx.inputs.local_classes:
+        cx.write(owner, type.__setattr__, name, value)
     cx.path.set_field(owner, text, value)
     return NONE
 

@@ -66,6 +66,14 @@ def _call(cx: Context, callee: Variable, /, *args: Variable, **kwargs: Variable)
     return call(cx, callee, args, kwargs)
 
 
+@models(intrinsics.call_with_items)
+def _call_with_items(cx: Context, function: Const, found: Variable, /, **named: Any) -> Variable:
+    """`function(*found)`, for plain data of unknown length."""
+    if function.value not in (zip, min, max):
+        raise GraphBreak("the number of a call's arguments is known only at run time")
+    return numeric.library_call(cx, intrinsics.call_with_items, [function, found], named)
+
+
 @models(typing.cast)
 def _cast(cx: Context, typ: Variable, val: Variable) -> Variable:
     return val
@@ -101,6 +109,8 @@ def _plain_classes(cx: Context, variable: Variable) -> Any:
         each = pending.pop()
         if type(each) in (tuple, types.UnionType):
             pending += getattr(each, "__args__", each)
+        elif type(each) is type(typing.Iterable):
+            pending.append(typing.get_origin(each))
         elif getattr(type(each), "__instancecheck__", None) not in plain:
             raise GraphBreak(f"{each!r} has an instance check of its own")
         else:
@@ -312,6 +322,11 @@ def _message(cx: Context, error: Variable) -> Outcome:
     if not isinstance(args, Tuple) or issubclass(cx.class_of(error), AttributeError):
         raise GraphBreak("the message of this exception is not known while tracing")
     return _text(cx, str, *(args.parts if len(args.parts) < 2 else [args]))
+
+
+@models(KeyError.__str__)
+def _missing_key(cx: Context, error: Variable) -> Outcome:
+    return inline_ours(cx, polyfills.key_error_text, error)
 
 
 @models(str.join)

@@ -43,7 +43,8 @@ def call(
         example = callee.example
         if directives.custom_op_of(example) is not None:
             return MODELS[directives.CustomOp](cx, cx.constant(callee), *args, **kwargs)
-        if callee.cls in (types.FunctionType, type) and example in MODELS:
+        is_class = issubclass(callee.cls, type) and callee.cls.__hash__ is type.__hash__
+        if (is_class or callee.cls is types.FunctionType) and example in MODELS:
             return _run(MODELS[cx.constant(callee)], cx, args, kwargs)
         if callee.cls is types.FunctionType and (model := _named_model(example)) is not None:
             cx.inputs.guard(IsObject(Attribute(callee.source, "__code__"), example.__code__))
@@ -55,6 +56,8 @@ def call(
     if isinstance(callee, Object) and callee.cls is types.BuiltinFunctionType:
         raise _opaque(callee.example)
     method = classes.special(cx, callee, "__call__")
+    if isinstance(method, Const) and isinstance(method.value, type):  # as for a TypedDict
+        return call(cx, method, args, kwargs)
     if is_absent(method):
         raise LeaveToRaise
     return call_special(cx, method, callee, *args, **kwargs)

@@ -112,9 +112,11 @@ def _zip(cx: Context, *iterables: Variable, strict: Variable = FALSE) -> Outcome
 
 @models_each(*_COMBINATORIC)
 def _combine(cx: Context, builtin: Any, /, *args: Variable, **kwargs: Variable) -> Outcome:
-    if builtin is itertools.product and not kwargs and args:
-        if all(isinstance(cx.resolve(axis), Range) for axis in args):
-            return _over_grid(cx, builtin, [*map(cx.resolve, args)])
+    if builtin is itertools.product and kwargs.keys() <= {"repeat"} and args:
+        axes, repeat = [*map(cx.resolve, args)], cx.constant(kwargs.get("repeat", ONE))
+        if all(isinstance(axis, Range) for axis in axes) and type(repeat) is int and repeat > 0:
+            if not kwargs or not all(_is_short(cx, axis) for axis in axes):  # type: ignore[arg-type]
+                return _over_grid(cx, builtin, axes * repeat)
     if builtin is itertools.combinations and len(args) == 2 and cx.constant(args[1]) == 2:
         if isinstance(pool := cx.resolve(args[0]), Range) and not _is_short(cx, pool):
             if program_of(lazy.pairs_of.__code__) not in cx.opaque:

@@ -7,7 +7,7 @@ import heapq
 from typing import Any
 
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import items, open_lists
+from framefuse.tracer.models import item_types, items, open_lists
 from framefuse.tracer.models.frames import inline_in_place_of, inline_ours
 from framefuse.tracer.models.registry import Outcome, models_each
 from framefuse.tracer.signals import GraphBreak
@@ -111,6 +111,8 @@ def _on_heap(cx: Context, function: Any, heap: Variable, /, *args: Variable) -> 
         raise GraphBreak(f"heapq.{function.__name__} is given something other than a list")
     if not open_lists.is_open(cx, heap):
         found = Tuple((*items.sequence_items(cx, heap), *args))
-        if not open_lists.holds_numbers(open_lists.common_type(cx, [found])) or cx.is_static(found):
+        if not item_types.holds_numbers(item_types.common_type(cx, [found])) or cx.is_static(found):
             return inline_ours(cx, _HEAPS[function], heap, *args)
+    if item_types.holds_objects(open_lists.item_type(cx, heap, *args)):
+        return inline_ours(cx, _HEAPS[function], heap, *args)
     return open_lists.change(cx, function, heap, args)

@@ -11,7 +11,7 @@ from framefuse.runtime.guards import DistinctObjects
 from framefuse.runtime.sources import Applied, Fixed, Source
 from framefuse.tracer import constants
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import numeric
+from framefuse.tracer.models import numeric, shared_lists
 from framefuse.tracer.models.registry import models
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import (
@@ -25,6 +25,8 @@ from framefuse.tracer.variables import (
     Unread,
     Variable,
 )
+
+_CACHED_INTS = range(-5, 257)  # CPython has one object for each
 
 
 @models(id)
@@ -52,6 +54,10 @@ def identical(cx: Context, a: Variable, b: Variable) -> Variable:
         if isinstance(a, Const) and isinstance(b, Const):
             if _is_singleton(a) or not constants.is_plain_data(a.value) or a.value != b.value:
                 return Const(a.value is b.value)
+            if type(a.value) is int and a.value in _CACHED_INTS:
+                return TRUE
+        if shared_lists.may_be_same(cx, a, b):
+            return cx.effect(operator.is_, a, b, returns=BOOL, can_fail=False)
         if cx.class_of(a) is bool:
             return numeric.apply(cx, operator.eq, a, b)
         first, second = _source(cx, a), _source(cx, b)

@@ -12,7 +12,7 @@ from framefuse.runtime.guards import HasKeys
 from framefuse.tracer import constants
 from framefuse.tracer.context import Context
 from framefuse.tracer.inputs import LONGEST_CONTAINER
-from framefuse.tracer.models import tables
+from framefuse.tracer.models import given, tables
 from framefuse.tracer.recipes import container_base
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import (
@@ -22,6 +22,7 @@ from framefuse.tracer.variables import (
     Field,
     Members,
     Object,
+    Opened,
     Prefix,
     Range,
     Suffix,
@@ -37,7 +38,7 @@ def new_list(cx: Context, items: Sequence[Variable]) -> Object:
 
 def stored_items(cx: Context, sequence: Object) -> Tuple | Suffix:
     found: Any = cx.path.field(sequence, Field.ITEMS)
-    return found or Suffix((), Prefix.SOURCE)
+    return found or Suffix((), given.kind_from_the_start(cx, sequence) or Prefix.SOURCE)
 
 
 def sequence_items(cx: Context, sequence: Variable) -> tuple[Variable, ...]:
@@ -61,6 +62,12 @@ def sequence_items(cx: Context, sequence: Variable) -> tuple[Variable, ...]:
     return cx.inputs.items(sequence.source, length) + stored.parts
 
 
+def is_open_table(cx: Context, container: Variable) -> bool:
+    return isinstance(container, Object) and isinstance(
+        cx.path.field(container, Field.ITEMS), Opened
+    )
+
+
 def is_list_like(cls: type) -> bool:
     return issubclass(cls, list | collections.deque)
 
@@ -76,6 +83,7 @@ def history(cx: Context, target: Object) -> tuple[Any, ...]:
     if len(members) > LONGEST_CONTAINER or not all(map(constants.is_key, members)):
         raise GraphBreak(f"{target.source} has too many members, or some that are not constants")
     cx.inputs.guard(HasKeys(target.source, members))
+    cx.inputs.shapes.note_length(target.source, len(members))
     return ((set.update, (members,)),)
 
 
@@ -112,6 +120,8 @@ def known_items(cx: Context, iterable: Variable) -> Sequence[Variable] | None:
     iterable = cx.resolve(iterable)
     if isinstance(iterable, Tuple) and cx.class_of(iterable).__iter__ is tuple.__iter__:  # type: ignore[attr-defined]
         return iterable.parts
+    if is_open_table(cx, iterable.parts[0] if isinstance(iterable, View) else iterable):
+        return None
     if isinstance(iterable, View):
         return view_items(cx, iterable)
     is_constant = isinstance(iterable, Const) and isinstance(

@@ -18,9 +18,11 @@ from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import PYTHON
 from framefuse.tracer.dialects.python import range_length
+from framefuse.tracer.libraries import library_of
 from framefuse.tracer.models import (
     classes,
     generators,
+    given,
     items,
     lazy,
     numeric,
@@ -30,16 +32,18 @@ from framefuse.tracer.models import (
 )
 from framefuse.tracer.models.calls import call_special
 from framefuse.tracer.models.frames import inline_ours
-from framefuse.tracer.models.registry import Outcome, methods, models
+from framefuse.tracer.models.registry import MODELS, Outcome, methods, models
 from framefuse.tracer.recipes import check_iterator, container_base
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
     Choice,
     Const,
     Data,
+    Entries,
     Field,
     Grid,
     Object,
+    Opened,
     Range,
     Text,
     Tuple,
@@ -51,6 +55,8 @@ from framefuse.tracer.variables import (
 ZERO, ONE = Const(0), Const(1)
 _COUNTED = (Range, Grid, Data, Text)
 _PEEKABLE: tuple[type, ...] = (type(iter([])), type(iter(())))
+_OVER_TABLES: tuple[type, ...] = (*map(type, map(iter, ({0}, {}, {}.values(), {}.items()))),)
+_ITERATORS = (types.GeneratorType, *_PEEKABLE, *_OVER_TABLES)
 _OVER_LISTS: tuple[type, ...] = (type(iter([])), type(reversed([])))
 ITERATOR_OF_ARRAY = type(iter(type("Sequence", (), {"__getitem__": None})()))
 
@@ -136,6 +142,9 @@ def _item_at(cx: Context, sequence: Variable, index: Variable) -> Variable:
 
 
 def _cursor(cx: Context, sequence: Variable, make: Any = iter) -> Object:
+    container = sequence.parts[0] if isinstance(sequence, View) else sequence
+    if items.is_open_table(cx, container):
+        return MODELS[Opened](cx, sequence)  # type: ignore[return-value]
     cls = cx.class_of(sequence)
     if isinstance(sequence, Data):
         kind = ITERATOR_OF_ARRAY if make is iter else reversed
@@ -149,7 +158,6 @@ def _cursor(cx: Context, sequence: Variable, make: Any = iter) -> Object:
         fields[Field.LAST] = cx.count(operator.sub, length, ONE)
     if not (isinstance(sequence, Object) and issubclass(cls, list)):
         fields[Field.LENGTH] = length
-    container = sequence.parts[0] if isinstance(sequence, View) else sequence
     if not isinstance(container, Object) or not issubclass(
         container.cls, dict | set | collections.deque
     ):
@@ -296,7 +304,7 @@ def iterate(cx: Context, iterable: Variable, *sentinel: Variable) -> Outcome:
     if isinstance(iterable, Const) and items.known_items(cx, iterable) is not None:
         return _cursor(cx, iterable)
     if isinstance(iterable, Object | Tuple):
-        if is_cursor(cx, iterable) or cx.class_of(iterable) in (types.GeneratorType, *_PEEKABLE):
+        if is_cursor(cx, iterable) or cx.class_of(iterable) in _ITERATORS:
             return iterable
         method = classes.special(cx, iterable, "__iter__")
         if not is_absent(method):
@@ -324,6 +332,8 @@ def _reversed(cx: Context, sequence: Variable) -> Outcome:
         back = cx.count(operator.mul, step, Const(-1))
         last = _item_at(cx, sequence, cx.count(operator.sub, length_of(cx, sequence), ONE))
         return _cursor(cx, Range((last, cx.count(operator.add, start, back), back)))
+    if library_of(sequence) is not None:  # a tensor gives a flipped copy
+        return call_special(cx, Const(cx.class_of(sequence).__reversed__), sequence)  # type: ignore[attr-defined]
     if numeric.is_array(sequence) or cx.class_of(sequence) in (list, tuple, str):
         return _cursor(cx, sequence, reversed)
     if isinstance(sequence, View) and sequence.form != "keys":
@@ -331,7 +341,11 @@ def _reversed(cx: Context, sequence: Variable) -> Outcome:
     listed = items.known_items(cx, sequence)
     if listed is not None and cx.class_of(sequence) not in (set, frozenset):
         return inline_ours(cx, lazy.from_rows, Tuple(tuple(listed)[::-1]))
-    return call_special(cx, classes.special(cx, sequence, "__reversed__"), sequence)
+    if not is_absent(method := classes.special(cx, sequence, "__reversed__")):
+        return call_special(cx, method, sequence)
+    if any(is_absent(classes.special(cx, sequence, name)) for name in ("__getitem__", "__len__")):
+        raise LeaveToRaise
+    return inline_ours(cx, polyfills.backwards, sequence)
 
 
 @models(next)
@@ -352,6 +366,8 @@ def _next(cx: Context, iterator: Variable, *default: Variable) -> Outcome:
     elif iterator.cls in _PEEKABLE and iterator.source is not None:
         if not is_absent(item := _take_from_outside(cx, iterator)):
             return item
+    elif iterator.cls in _OVER_TABLES and (table := cx.field(iterator, Field.CONTENTS)):
+        return MODELS[Entries](cx, iterator, table, *default)
     elif _gives_ints(cx, iterator):
         left: Variable = ONE
         if iterator.cls is not itertools.count:
@@ -437,7 +453,9 @@ def all_items(cx: Context, iterable: Variable) -> Sequence[Variable] | None:
     found = items.known_items(cx, iterable)
     if found is None and (isinstance(iterable, Range) or numeric.is_array(iterable)):
         length = sizes.hint(cx.size_of(count := length_of(cx, iterable)))
-        if length is not None and length <= 64:
+        if length is not None and length <= given.LONG:
+            if cx.inputs.shapes.has_varied(cx.size_of(count)) and given.may_open_short_lists(cx):
+                return None
             return [_item_at(cx, iterable, Const(k)) for k in range(cx.constant(count))]
     return found
 
@@ -449,6 +467,8 @@ def _unpack(cx: Context, iterable: Variable, before: Variable, after: Variable) 
         if not cx.decide(compare(cx, operator.eq, length_of(cx, iterable), before)):
             raise LeaveToRaise
         return Tuple(tuple(_item_at(cx, iterable, Const(k)) for k in range(head)))
+    if open_lists.is_open(cx, iterable) and cx.class_of(iterable) is list:
+        return inline_ours(cx, polyfills.unpack_list, iterable, before, after)
     if tail is None and (numeric.is_opaque(iterable) or open_lists.is_open(cx, iterable)):
         return numeric.library_call(
             cx, intrinsics.unpack, (iterable, before, after), {}, (INERT,) * head

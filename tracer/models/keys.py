@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from framefuse.graph.types import INT
 from framefuse.tracer import constants
 from framefuse.tracer.context import Context
 from framefuse.tracer.libraries import library_of
@@ -41,6 +42,7 @@ def to_store(cx: Context, variable: Variable, known: Known) -> Any:
     if isinstance(variable, Data) and library_of(variable) and variable.value in cx.inputs.inputs:
         return cx.inputs.identify(variable.value)
     key = cx.constant(variable)
+    cx.inputs.require_lasting(key)
     for name in ("__eq__", "__hash__") if isinstance(variable, Object) else ():
         classes.special(cx, variable, name)  # guards what `is_key` finds
     if not constants.is_key(key):
@@ -68,12 +70,15 @@ def to_find(cx: Context, variable: Variable, known: Known) -> Any:
             if cx.decide(numeric.apply(cx, operator.eq, *variable.parts, Const(ord(key)))):
                 return key
         return variable
-    is_known = not isinstance(variable, Data) or cx.can_specialise(variable.value)
+    is_int = isinstance(variable, Data) and variable.value.type == INT
+    varies = is_int and cx.inputs.shapes.has_varied(cx.size_of(variable))
+    varies = varies and cx.may_try("comparing a key that varies")
+    is_known = not isinstance(variable, Data) or (cx.can_specialise(variable.value) and not varies)
     if is_known or library_of(variable) or not can_be_compared(cx, variable, known()):
         return to_store(cx, variable, known)
     is_integer = issubclass(cx.class_of(variable), np.integer)
     number = numeric.to_python(cx, variable, integral=is_integer)
     for key in known():
-        if cx.decide(numeric.apply(cx, operator.eq, number, Const(key)), may_guard=False):
+        if cx.decide(numeric.apply(cx, operator.eq, number, Const(key)), may_guard=varies):
             return key
     return variable

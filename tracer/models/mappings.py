@@ -151,6 +151,8 @@ def _length(cx: Context, mapping: Variable) -> Variable:
 
 @models_each(*methods(_BOTH, "keys values items"))
 def _view(cx: Context, method: Any, mapping: Variable) -> Variable:
+    if issubclass(cx.class_of(mapping), OrderedDict) and method.__objclass__ is dict:
+        raise GraphBreak("an OrderedDict is read as a plain dict, which has an order of its own")
     return View((_mapping(cx, mapping),), method.__name__)
 
 

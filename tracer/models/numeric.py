@@ -31,7 +31,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY, PYTHON
 from framefuse.tracer.dialects.numpy import special
 from framefuse.tracer.dialects.protocol import Dialect
-from framefuse.tracer.dialects.python import for_library
+from framefuse.tracer.dialects.python import for_library, range_length
 from framefuse.tracer.libraries import LIBRARIES, library_among
 from framefuse.tracer.models import classes, items, open_lists, tables
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
@@ -39,6 +39,7 @@ from framefuse.tracer.variables import (
     Character,
     Const,
     Data,
+    Nested,
     Object,
     Range,
     Slice,
@@ -56,6 +57,7 @@ _COMPARISONS: dict[Any, Callable[[Any, Any], sizes.Condition]] = {
     operator.ge: lambda a, b: sizes.at_most(b, a),
 }
 _INDIFFERENT_TO_INT_CLASS = (operator.getitem, operator.setitem, *_COMPARISONS)
+_ZERO = Const(0)
 _POWERS = (pow, operator.pow, operator.ipow)
 _STACKERS = (np.array, np.asarray, np.stack)
 _ASKED_BY_LIBRARIES = """
@@ -110,11 +112,6 @@ def as_string(cx: Context, variable: Variable) -> Variable:
     return variable
 
 
-def as_data(items: list[Any]) -> list[Any]:
-    """Marks, in a graph, where a list is known to hold plain data only."""
-    return items
-
-
 def overrides(cx: Context, variable: Tuple, names: Sequence[str]) -> bool:
     """Whether it is of a subclass of tuple that has one of these attributes of its own."""
     if not isinstance(variable.form, Object):
@@ -138,9 +135,7 @@ def operand(cx: Context, variable: Variable) -> Any:
         return int(cx.constant(variable))
     if isinstance(variable, Object) and variable.cls is list:
         if open_lists.is_open(cx, variable):
-            open_lists.item_type(cx, variable)
-            handle, kind = cx.make_real([variable]), ObjectType(list, inert=True)
-            return cx.builder.library_call(as_data, handle, {}, kind, effect=True, can_fail=False)
+            return open_lists.lent(cx, variable)
         return [operand(cx, item) for item in items.sequence_items(cx, variable)]
     raise GraphBreak(
         f"a {cx.class_of(variable).__name__} is used where an array or a number is expected",
@@ -236,6 +231,8 @@ def call(
     if dialect is NUMPY and target not in _INDIFFERENT_TO_INT_CLASS:
         args = [_as_numpy_reads(cx, arg) for arg in args]
         kwargs = {name: _as_numpy_reads(cx, arg) for name, arg in kwargs.items()}
+    if dialect is NUMPY and args and _takes_ranges_as_arrays(target, args[0]):
+        args = [_ranges_as_arrays(cx, argument) for argument in args]
     if target in _STACKERS and len(args) == 1 and not kwargs:
         if (stacked := _stack_open_list(cx, target, cx.resolve(args[0]))) is not None:
             return stacked
@@ -294,10 +291,39 @@ def _stack_open_list(cx: Context, target: Any, listed: Any) -> Variable | None:
     """An empty list gives another dtype and rank, so that case goes its own way."""
     if not open_lists.is_open(cx, listed) or open_lists.summary(cx, listed).form == INERT:
         return None
-    is_filled = apply(cx, operator.gt, open_lists.length(cx, listed), Const(0))
-    if not cx.decide(is_filled, nested=False):
-        raise LeaveToRaise
-    return open_lists.stacked(cx, target, listed)
+    level = listed
+    while isinstance(level, Object):
+        count = open_lists.length(cx, level)
+        if not cx.decide(apply(cx, operator.gt, count, Const(0)), nested=False):
+            raise LeaveToRaise
+        kind = open_lists.summary(cx, level).form
+        has_rows = isinstance(kind, Nested) and not cx.path.is_differentiated()
+        level = open_lists.get(cx, level, Const(0)) if has_rows else None
+    stacked = open_lists.stacked(cx, target, listed)
+    if stacked is None and isinstance(open_lists.summary(cx, listed).form, Nested):
+        return cx.effect(target, listed, returns=INERT)  # the classes in its rows decide
+    return stacked
+
+
+def _takes_ranges_as_arrays(target: Any, first: Any) -> bool:
+    if target in (operator.getitem, operator.setitem):
+        return is_array(first) and first.value.type.library == "numpy"
+    return target is np.array or target is np.asarray
+
+
+def _ranges_as_arrays(cx: Context, argument: Variable) -> Variable:
+    """So that `x[range(n), labels]` does not fix `n`. An empty range is an array of floats."""
+    if isinstance(argument, Tuple) and argument.form is None:
+        return Tuple(tuple(_ranges_as_arrays(cx, part) for part in argument.parts))
+    if not isinstance(argument, Range) or cx.is_static(argument):
+        return argument
+    count = call(cx, PYTHON, range_length, argument.parts, {})
+    is_filled = cx.decide(apply(cx, operator.gt, count, Const(0)), nested=False)
+    return (
+        call(cx, NUMPY, np.arange, argument.parts, {})
+        if is_filled
+        else Range((_ZERO, _ZERO, Const(1)))
+    )
 
 
 def _is_settled(cx: Context, leaf: Any) -> bool:

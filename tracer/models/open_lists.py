@@ -7,12 +7,12 @@ data, the library takes over from there.
 
 from __future__ import annotations
 
-import functools
 import itertools
+import math
 import operator
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -27,16 +27,14 @@ from framefuse.graph.types import (
     ObjectType,
     ScalarType,
     TensorType,
-    Type,
     contiguous_strides,
     scalar_type_of,
 )
-from framefuse.runtime.guards import Predicate
-from framefuse.runtime.sources import Fixed
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import array_items, items
-from framefuse.tracer.models.array_items import Nested, Ragged, Row
-from framefuse.tracer.signals import GraphBreak
+from framefuse.tracer.models import array_items, given, item_types, items, shared_lists
+from framefuse.tracer.models.array_items import Row
+from framefuse.tracer.models.item_types import ItemType, common_type, holds_numbers, holds_objects
+from framefuse.tracer.signals import GraphBreak, Restart
 from framefuse.tracer.variables import (
     NONE,
     Choice,
@@ -44,109 +42,33 @@ from framefuse.tracer.variables import (
     Const,
     Data,
     Field,
+    Nested,
     Object,
     Prefix,
     Slice,
     Suffix,
     Tuple,
-    Unread,
     Variable,
+    is_const,
 )
 
-LONG = 64  # a list of numbers from outside with more items is not guarded item by item
+_ROWS = "reading rows at run time"
 _LONGEST_TABLE = 256
-_DEEPEST_NEST = 2
 OPENING = (list, deque)
 _INDEXED = ("__setitem__", "__delitem__", "insert", "pop", "rotate")
 _TAKING = ("pop", "popleft", "heappop", "heapreplace", "heappushpop")
-
-ItemType: TypeAlias = Type | Record | Ragged | Row | Nested
-
-
-def _classes(cx: Context, number: Variable) -> frozenset[type]:
-    """Those that it may have; none if it may be anything but a number."""
-    number = cx.inputs.read(number.source) if isinstance(number, Unread) else number
-    if isinstance(number, Choice):
-        found = [_classes(cx, member) for member in number.members.values()]
-        return frozenset().union(*found) if all(found) else frozenset()
-    kind = number.value.type if isinstance(number, Data) else None
-    kind = scalar_type_of(number.value) if isinstance(number, Const) else kind
-    return frozenset([kind.cls] if isinstance(kind, ScalarType) else [])
-
-
-def _type_of(cx: Context, item: Variable, depth: int = 0) -> ItemType | Prefix:
-    item = cx.inputs.read(item.source) if isinstance(item, Unread) else item
-    is_tuple = isinstance(item, Tuple) and item.form is None
-    fields = tuple(_classes(cx, part) for part in (item.parts if is_tuple else [item]))  # type: ignore[attr-defined]
-    if fields and all(fields):
-        return Record(fields, is_tuple)
-    kind = item.value.type if isinstance(item, Data) else None
-    if type(kind) is ArrayType:
-        return array_items.of_array(kind)
-    if isinstance(kind, ArrayType) and None not in map(sizes.hint, kind.shape + kind.strides):
-        return kind  # a tensor
-    if is_tuple and fields:
-        row = tuple(common_type(cx, [Tuple((part,))]) for part in item.parts)  # type: ignore[attr-defined]
-        if {*map(type, row)} <= {ArrayType, Ragged, ScalarType}:
-            return Row(row)  # type: ignore[arg-type]
-    if isinstance(item, Object) and item.cls is list and item.source is None and depth:
-        inner = common_type(cx, [contents(cx, item)], depth - 1)
-        if holds_numbers(inner) or isinstance(inner, Nested):
-            return Nested(inner)
-    return INERT if items.is_inert(item) else Prefix.UNKNOWN
-
-
-def _as_record(kind: Any) -> Any:
-    return Record((frozenset([kind.cls]),), False) if isinstance(kind, ScalarType) else kind
-
-
-def _union(a: Any, b: Any) -> ItemType | Prefix:
-    if a == b:
-        return a
-    if any(kind is Prefix.UNKNOWN or isinstance(kind, TensorType | Nested) for kind in (a, b)):
-        return Prefix.UNKNOWN
-    are_records = isinstance(a, Record) and isinstance(b, Record)
-    return (a.union(b) if are_records else array_items.union(a, b)) or INERT
-
-
-def common_type(cx: Context, contents: Iterable[Compound], depth: int = 0) -> ItemType | Prefix:
-    """What can be said of every item of these lists, looking into lists to some depth."""
-    kinds: set[ItemType | Prefix] = set()
-    for stored in contents:
-        kinds.update(_type_of(cx, part, depth) for part in stored.parts)
-        if stored.form is not None:
-            kinds.add(Prefix.UNKNOWN if stored.form is Prefix.SOURCE else _as_record(stored.form))
-    kind: Any = functools.reduce(_union, kinds) if kinds else INERT
-    is_plain = isinstance(kind, Record) and not kind.is_tuple and len(kind.fields[0]) == 1
-    return ScalarType(*kind.fields[0]) if is_plain else kind
-
-
-def holds_numbers(kind: ItemType | Prefix) -> bool:
-    return isinstance(kind, ScalarType | Record)
-
-
-def _all_of_class(numbers: list[Any], cls: type) -> bool:
-    return {*map(type, numbers)} == {cls}
 
 
 def contents(cx: Context, target: Object) -> Tuple | Suffix:
     """The stored items; a long list of like numbers from outside counts as open from the start."""
     stored = items.stored_items(cx, target)
-    if stored.form is Prefix.SOURCE and target.cls is list and len(target.example) > LONG:
-        kind = scalar_type_of(target.example[0])
-        if kind is not None and _all_of_class(target.example, kind.cls):
-            assert target.source is not None
-            text = f"every item of {target.source} is a {kind.cls.__name__}"
-            cx.inputs.guard(Predicate(_all_of_class, (target.source, Fixed(kind.cls)), text))
-            return Suffix(stored.parts, kind)
-    return stored
+    kind = given.kind_if_long(cx, target) if stored.form is Prefix.SOURCE else None
+    return stored if kind is None else Suffix(stored.parts, kind)
 
 
 def summary(cx: Context, target: Object) -> Suffix:
     """Contents that tell only the type of the items."""
-    stored = contents(cx, target)
-    is_empty = stored.form is None and not stored.parts
-    return Suffix((), None if is_empty else common_type(cx, [stored], _DEEPEST_NEST))
+    return Suffix((), item_types.kind_of(cx, [contents(cx, target)]))
 
 
 def is_open(cx: Context, variable: Variable) -> bool:
@@ -155,15 +77,21 @@ def is_open(cx: Context, variable: Variable) -> bool:
     return contents(cx, variable).form not in (None, Prefix.SOURCE)
 
 
-def item_type(cx: Context, target: Object, *added: Variable) -> ItemType:
-    stored = contents(cx, target)
-    if stored.form is Prefix.SOURCE:
-        stored = Tuple(items.sequence_items(cx, target))
-    kind = common_type(cx, [stored, Tuple(added)])
-    if isinstance(kind, Prefix | Nested):
-        why = "a list of objects is read at a place that is known only at run time"
-        raise GraphBreak(why, "use an array", needs_constant=True)
+def readable(cx: Context, kind: Any, why: str) -> Any:
+    """The kind, if such items can be taken out of a container when the graph runs."""
+    if holds_objects(kind):
+        if isinstance(kind, Prefix) or cx.path.is_differentiated():
+            raise GraphBreak(why, "use an array", needs_constant=True)
+        if not cx.may_try(_ROWS):
+            raise GraphBreak(
+                f"{why}, and then {cx.opaque[_ROWS]}", "use an array", needs_constant=True
+            )
     return kind
+
+
+def item_type(cx: Context, target: Object, *added: Variable) -> ItemType:
+    kind = common_type(cx, [_in_full(cx, target), Tuple(added)])
+    return readable(cx, kind, "a list of objects is read at a place that is known only at run time")
 
 
 def is_searchable(cx: Context, listed: Variable, item: Variable) -> bool:
@@ -185,20 +113,59 @@ def new(cx: Context, handle: Variable, kind: ItemType) -> Object:
     return cx.new(list, {Field.REAL: handle, Field.ITEMS: Suffix((), kind)})
 
 
+def made_by(
+    cx: Context, method: Any, target: Object, args: Sequence[Variable], kind: Any
+) -> Object:
+    """The new list that a call gives, with items of this kind."""
+    return new(cx, call_method(cx, method, target, args, ObjectType()), kind)
+
+
+def _stays_typed(cx: Context, kind: ItemType | Prefix) -> bool:
+    """Whether a list made from such items is open too. Otherwise it is the library's affair."""
+    if holds_numbers(kind):
+        return True
+    return kind != INERT and not isinstance(kind, Prefix) and not cx.path.is_differentiated()
+
+
 def copied(cx: Context, target: Any) -> Object | None:
-    """`list(target)`, for an open list of numbers."""
-    kind: Any = common_type(cx, [contents(cx, target)]) if is_open(cx, target) else None
-    return (
-        new(cx, call_method(cx, list, target, [], ObjectType()), kind)
-        if holds_numbers(kind)
-        else None
-    )
+    """`list(target)`, for an open list."""
+    if not is_open(cx, target):
+        return None
+    kind = common_type(cx, [contents(cx, target)])
+    is_known = _stays_typed(cx, kind) or (kind == INERT and not cx.path.is_differentiated())
+    return made_by(cx, list, target, [], kind) if is_known else None
+
+
+def joined(cx: Context, first: Object, second: Object) -> Object:
+    kind = common_type(cx, [_in_full(cx, first), _in_full(cx, second)])
+    return made_by(cx, list.__add__, first, [second], kind)
+
+
+def _in_full(cx: Context, sequence: Variable) -> Compound:
+    is_known = not is_open(cx, sequence)
+    return Tuple(items.sequence_items(cx, sequence)) if is_known else contents(cx, sequence)  # type: ignore[arg-type]
+
+
+def lent(cx: Context, target: Object) -> Any:
+    """As an operand for a library, which may reorder it, as a shuffle does."""
+    if holds_objects(kind := item_type(cx, target)):
+        raise GraphBreak("a list of unknown length, of lists or objects, is passed to a library")
+    if given.SHORT_LISTS in cx.shortcuts:
+        raise Restart(given.SHORT_LISTS, "a library's result is typed by the items")
+    handle, returns = cx.make_real([target]), ObjectType(list, inert=True)
+    shared_lists.store(cx, target, Suffix((), kind))
+    return cx.builder.library_call(as_data, handle, {}, returns, effect=True, can_fail=False)
+
+
+def as_data(items: list[Any]) -> list[Any]:
+    """Marks, in a graph, where a list is known to hold plain data only."""
+    return items
 
 
 def forget_items(cx: Context, target: Object) -> bool:
     """Make a list open, if its items have a type, so that a loop over it can be rolled."""
     kind = common_type(cx, [Tuple(items.sequence_items(cx, target))])
-    if kind == INERT or isinstance(kind, Prefix | TensorType):
+    if kind == INERT or holds_objects(kind) or isinstance(kind, TensorType):
         return False
     cx.make_real([target])
     cx.path.set_field(target, Field.ITEMS, Suffix((), kind))
@@ -208,7 +175,7 @@ def forget_items(cx: Context, target: Object) -> bool:
 def from_vector(cx: Context, array: Any) -> Object | None:
     """`array.tolist()`, for a vector of a large or unknown length."""
     kind = array.value.type
-    if kind.library != "numpy" or kind.ndim != 1 or sizes.nonnegative(LONG - kind.size):
+    if kind.library != "numpy" or kind.ndim != 1 or sizes.nonnegative(given.LONG - kind.size):
         return None
     made = cx.effect(np.ndarray.tolist, array, returns=ObjectType(), can_fail=False)
     return new(cx, made, ScalarType(type(kind.dtype.type().item())))
@@ -218,17 +185,26 @@ def repeated(cx: Context, found: Sequence[Variable], times: Variable) -> Object 
     """`found * times` as an open list, if it holds numbers and has a large or unknown length."""
     times, kind = cx.resolve(times), common_type(cx, [Tuple(tuple(found))])
     is_short = isinstance(times, Const) and len(found) * times.value <= _LONGEST_TABLE
-    if is_short or not holds_numbers(kind) or not issubclass(cx.class_of(times), int | np.integer):
+    if is_short or not issubclass(cx.class_of(times), int | np.integer):
+        return None
+    is_blank = isinstance(times, Data) and all(is_const(item, None) for item in found)
+    if is_blank and found and (sizes.hint(cx.size_of(times)) or math.inf) > given.LONG:
+        return new(cx, cx.effect(_blanks, Const(len(found)), times, returns=ObjectType()), INERT)
+    if not holds_numbers(kind):
         return None
     operands = [_operand(cx, item) for item in found], _operand(cx, times)
     made = cx.builder.library_call(list.__mul__, operands, {}, ObjectType(), effect=True)
     return new(cx, Data(made), kind)  # type: ignore[arg-type]
 
 
+def _blanks(count: int, times: int) -> list[None]:
+    return [None] * count * times
+
+
 def _operand(cx: Context, item: Variable) -> Any:
     """A tuple of numbers is passed as its parts, so it need never be built. None for an object."""
     item = cx.resolve(item)
-    if isinstance(item, Tuple) and isinstance(_type_of(cx, item), Record):
+    if isinstance(item, Tuple) and isinstance(item_types.type_of(cx, item), Record):
         return tuple(_operand(cx, part) for part in item.parts)
     return item.value if isinstance(item, Const | Data) else None
 
@@ -236,16 +212,19 @@ def _operand(cx: Context, item: Variable) -> Any:
 def call_method(
     cx: Context, method: Any, target: Object, args: Sequence[Variable], kind: Any, **flags: Any
 ) -> Variable:
-    given = [_operand(cx, arg) for arg in args]
-    handle, *made = cx.make_real([target, *(arg for arg, g in zip(args, given) if g is None)])
-    operands = handle, *(made.pop(0) if operand is None else operand for operand in given)
+    known = [_operand(cx, arg) for arg in args]
+    handle, *made = cx.make_real([target, *(arg for arg, g in zip(args, known) if g is None)])
+    operands = handle, *(made.pop(0) if operand is None else operand for operand in known)
     if isinstance(kind, Record):
         return _take(cx, method, operands, kind)
     shared = () if isinstance(kind, ScalarType) else (handle,)
-    call = cx.builder.library_call
-    return cx.wrap(
-        call(method, operands, {}, array_items.one_of(kind), aliases=shared, effect=True, **flags)
+    returns = ObjectType() if isinstance(kind, Nested) else array_items.one_of(kind)
+    item: Any = cx.wrap(
+        cx.builder.library_call(method, operands, {}, returns, aliases=shared, effect=True, **flags)
     )
+    if isinstance(kind, Nested):
+        return shared_lists.row(cx, item, kind)
+    return Tuple(item.parts, kind.form) if isinstance(kind, Row) else item
 
 
 def _take(cx: Context, method: Any, operands: Sequence[Any], kind: Record) -> Variable:
@@ -269,8 +248,11 @@ def get(cx: Context, target: Object, key: Variable) -> Variable:
     kind = item_type(cx, target)
     if issubclass(cx.class_of(key), int | np.integer):
         return call_method(cx, operator.getitem, target, [key], kind)
-    if isinstance(cx.resolve(key), Slice) and holds_numbers(kind):
-        return new(cx, call_method(cx, operator.getitem, target, [key], ObjectType()), kind)
+    if isinstance(cx.resolve(key), Slice) and _stays_typed(cx, kind):
+        _require_plain(cx, key)
+        return made_by(cx, operator.getitem, target, [key], kind)
+    if holds_objects(kind):
+        raise GraphBreak("a list of objects is indexed by something other than an int or a slice")
     return call_method(cx, operator.getitem, target, [key], INERT)
 
 
@@ -284,27 +266,39 @@ def append(cx: Context, target: Object, item: Variable) -> None:
 def change(cx: Context, method: Any, target: Object, args: Sequence[Variable]) -> Variable:
     """`pop`, `insert` and the like, after which no position is known."""
     is_indexed = method.__name__ in _INDEXED and bool(args)
-    if is_indexed and not issubclass(cx.class_of(args[0]), int | np.integer):
-        raise GraphBreak("a slice of a list of unknown length is changed", needs_constant=True)
+    allowed = (int, np.integer, slice) if method is list.__delitem__ else (int, np.integer)
+    if is_indexed and not issubclass(cx.class_of(args[0]), allowed):
+        raise GraphBreak("a list of unknown length is changed at no index", needs_constant=True)
+    if is_indexed and cx.class_of(args[0]) is slice:
+        _require_plain(cx, args[0])
     kind, takes = item_type(cx, target, *args[is_indexed:]), method.__name__ in _TAKING
     result = call_method(cx, method, target, args, kind if takes else None)
     _changed(cx, target, Suffix((), kind))
     return result if takes else NONE
 
 
-def extend(cx: Context, method: Any, target: Object, more: Object) -> Variable:
-    """By an open list, which may be the target itself."""
-    kind = common_type(cx, [contents(cx, target), contents(cx, more)])
-    cx.effect(method, target, more)
+def splice(cx: Context, method: Any, target: Object, args: Sequence[Variable]) -> Variable:
+    """`extend`, or a store to a slice, where either list is open. They may be the same."""
+    *place, more = args
+    for key in place:
+        _require_plain(cx, key)
+    kind = common_type(cx, [contents(cx, target), _in_full(cx, more)])
+    cx.effect(method, target, *args)
     _changed(cx, target, Suffix((), kind))
     return NONE
+
+
+def _require_plain(cx: Context, key: Variable) -> None:
+    bounds = cx.resolve(key).parts  # type: ignore[attr-defined]
+    if not all(items.is_inert(cx.resolve(bound)) for bound in bounds):
+        raise GraphBreak("an object is a bound of a slice")
 
 
 def _changed(cx: Context, target: Object, stored: Compound) -> None:
     if target.source is not None:
         cx.inputs.note_write(target)
     cx.resize(target)
-    cx.path.set_field(target, Field.ITEMS, stored)
+    shared_lists.store(cx, target, stored)
 
 
 def look_up(cx: Context, table: Sequence[Variable], cls: type, index: Data) -> Variable | None:
@@ -339,16 +333,14 @@ def _as_array(kind: Record) -> ArrayType | None:
 
 
 def stacked(cx: Context, function: Any, target: Object) -> Variable | None:
-    """`np.array` or `np.stack` of a list that is not empty, if its items have one type."""
+    """`np.array` or `np.stack` of a list that has some items, if they have one type."""
     kind: Any = summary(cx, target).form
     lengths = [Symbol(lower=1)]
     while isinstance(kind, Nested):
         kind, lengths = kind.kind, [*lengths, Symbol(lower=0)]
     if holds_numbers(kind):
-        kind = _as_array(_as_record(kind))
+        kind = _as_array(item_types.as_record(kind))
     if not isinstance(kind, ArrayType) or kind.strides != contiguous_strides(kind.shape):
-        return None
-    if len(lengths) > 1 and kind.dtype != float:  # a row may have been empty, or changed since
         return None
     shape = (*lengths, *kind.shape)
     result = attrs.evolve(kind, shape=shape, strides=contiguous_strides(shape), writeable=True)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from framefuse.graph.types import BOOL, STRING, ObjectType
+from framefuse.graph import ops
+from framefuse.graph.types import BOOL, INT, STRING, ObjectType
 from framefuse.tracer.constants import is_annotation
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import classes, numeric, outside, polyfills, texts
+from framefuse.tracer.models import classes, numeric, outside, polyfills, ranges, texts
 from framefuse.tracer.models.calls import call, call_special, is_method, pure, pure_of_type
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.identity import identical
@@ -26,6 +27,7 @@ from framefuse.tracer.variables import (
     Data,
     Object,
     Range,
+    Slice,
     Tuple,
     Variable,
     View,
@@ -68,8 +70,13 @@ def _is_builtin_sequence(cx: Context, variable: Variable) -> bool:
     return not isinstance(variable, Data) and cx.class_of(variable) in (list, tuple, str, bytes)
 
 
+def _is_in_rolled_loop(cx: Context) -> bool:
+    return any(node.op is ops.LOOP for node in cx.regions.enclosing(cx.path.place.region))
+
+
 @models_each(*_BINARY)
 def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
+    is_growing = function is operator.iadd and isinstance(a, Choice) and _is_in_rolled_loop(cx)
     a, b = cx.resolve(a), cx.resolve(b)
     if isinstance(a, Const) and isinstance(a.value, str | bytes) and function is operator.mod:
         values = Tuple(b.parts) if isinstance(b, Tuple) else b
@@ -89,7 +96,7 @@ def binary(cx: Context, function: Any, a: Variable, b: Variable) -> Outcome:
         return call(cx, Const(_BY_IDENTITY[function]), (*a.parts, *b.parts))
     if isinstance(a, Address) or isinstance(b, Address):
         return cx.fold(function, a, b)
-    if Data in (type(a), type(b)) and numeric.is_string(a) and numeric.is_string(b):
+    if (is_growing or Data in (type(a), type(b))) and numeric.is_string(a) and numeric.is_string(b):
         if function in _ON_STRINGS:
             return numeric.library_call(cx, function, (a, b), {}, _ON_STRINGS[function])
     if isinstance(a, Tuple) and numeric.overrides(cx, a, [*filter(None, _BINARY[function][:2])]):
@@ -182,8 +189,8 @@ def _object_is_unordered(cx: Context, a: Variable, b: Variable) -> Variable:
     return Const(NotImplemented)
 
 
-@models(polyfills.unsupported_operands)
-def _unsupported_operands(cx: Context, *_: Variable) -> Variable:
+@models(polyfills.unsupported_operands, polyfills.raising)
+def _raising(cx: Context, *_: Variable) -> Variable:
     raise LeaveToRaise
 
 
@@ -235,6 +242,8 @@ def subscript(
             return inline_ours(cx, polyfills.contains, cx.wrap(tuple(owner.value)), key)
     if isinstance(owner, Const | Range) and cx.is_static(owner) and cx.is_static(key):
         return cx.fold(function, owner, key, *value)
+    if isinstance(owner, Range) and (model := _on_range(cx, function, cx.resolve(key))):
+        return inline_ours(cx, model, owner, key)
     if isinstance(owner, Const | Range):
         return pure(cx, function, owner, key, *value)
     if function is operator.getitem and (found := outside.item(cx, owner, key)) is not None:
@@ -247,6 +256,19 @@ def subscript(
         if not isinstance(classes.special(cx, owner, "__contains__"), Const):
             return inline_ours(cx, polyfills.contains_by_method, owner, key)
     return _by_special_method(cx, _SUBSCRIPTS[function], owner, key, *value)
+
+
+def _on_range(cx: Context, function: Any, key: Variable) -> Any:
+    """The function to inline, if the key is made of ints."""
+    if function is operator.contains:
+        return ranges.contains if _is_int(key) else None
+    bounds = [*map(cx.resolve, key.parts)] if isinstance(key, Slice) else []
+    is_window = bounds and all(_is_int(bound) or is_const(bound, None) for bound in bounds)
+    return ranges.item if function is operator.getitem and (is_window or _is_int(key)) else None
+
+
+def _is_int(number: Variable) -> bool:
+    return numeric.scalar_type(number) == INT
 
 
 def _is_int_of_some_class(part: Variable) -> bool:

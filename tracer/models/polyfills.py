@@ -5,6 +5,7 @@ They are real functions too: after a graph break the interpreter finishes them.
 
 from __future__ import annotations
 
+import collections
 import math
 import operator
 import sys
@@ -117,7 +118,7 @@ def remove(items: list[Any], unwanted: Any) -> None:
         if same_item(item, unwanted):
             del items[index]
             return
-    [].remove(unwanted)  # raises
+    type(items)().remove(unwanted)  # raises
 
 
 def compare_as_sets(compare: Any, a: Any, b: Any) -> Any:
@@ -179,6 +180,10 @@ def exception_text(error: BaseException) -> str:
     return type(error).__name__ + shown
 
 
+def key_error_text(error: KeyError) -> str:
+    return repr(error.args[0]) if len(error.args) == 1 else BaseException.__str__(error)
+
+
 def by_index_method(function: Any, owner: Any, key: Any, *value: Any) -> Any:
     return function(owner, operator.index(key), *value)
 
@@ -203,8 +208,34 @@ def extend(add: Any, container: Any, iterable: Iterable[Any]) -> None:
         add(container, item)
 
 
-def extend_in_place(items: list[Any], more: Iterable[Any]) -> list[Any]:
-    list.extend(items, more)
+def filled_deque(iterable: Iterable[Any], maxlen: int | None) -> Any:
+    items: Any = collections.deque((), maxlen)
+    items.extend(iterable)
+    return items
+
+
+def filled_set(iterable: Iterable[Any]) -> set[Any]:
+    return {item for item in iterable}  # noqa: C416
+
+
+def unpack_list(items: list[Any], before: int, after: int | None) -> tuple[Any, ...]:
+    """For a list whose length is known only at run time."""
+    end = len(items) - (after or 0)
+    if end < before or (after is None and end > before):
+        return raising(unpack, items, before, after)
+    head = [items[k] for k in tuple(range(before))]
+    if after is None:
+        return tuple(head)
+    return (*head, items[before:end], *[items[k - after] for k in tuple(range(after))])
+
+
+def raising(function: Any, /, *args: Any) -> Any:
+    """A call that is certain to raise, and is left to the interpreter."""
+    return function(*args)
+
+
+def extend_in_place(base: Any, items: Any, more: Iterable[Any]) -> Any:
+    base.extend(items, more)
     return items
 
 
@@ -228,7 +259,7 @@ def is_read_directly(mapping: Any) -> bool:
 
 def update(setter: Any, mapping: Any, other: Any = (), /, **named: Any) -> None:
     if is_read_directly(other):
-        for key, value in list(dict.items(other)):
+        for key, value in dict.items(other):
             setter(mapping, key, value)
     elif hasattr(other, "keys"):
         for key in list(other.keys()):
@@ -309,8 +340,9 @@ def all_of(iterable: Iterable[Any]) -> bool:
 
 def extreme(builtin: Any, iterable: Any, *, key: Any = None, default: Any = NOTHING) -> Any:
     iterator = iter(iterable)
-    best = next(iterator, NOTHING)
-    if best is NOTHING:
+    for best in iterator:  # noqa: B007
+        break
+    else:
         return builtin(()) if default is NOTHING else default
     if key is None:
         for item in iterator:
@@ -330,9 +362,12 @@ def extreme_of_two(builtin: Any, a: Any, b: Any) -> Any:
 
 def reduce(function: Any, iterable: Iterable[Any], initial: Any = NOTHING, /) -> Any:
     iterator = iter(iterable)
-    value = next(iterator, NOTHING) if initial is NOTHING else initial
-    if value is NOTHING:
-        raise TypeError("reduce() of empty iterable with no initial value")
+    value = initial
+    if initial is NOTHING:
+        for value in iterator:  # noqa: B007
+            break
+        else:
+            raise TypeError("reduce() of empty iterable with no initial value")
     for item in iterator:
         value = function(value, item)
     return value
@@ -360,6 +395,19 @@ def close(generator: Any) -> Any:
 
 def enumerate_iterator(iterable: Any, start: int) -> Any:
     return enumerate(iter(iterable), start)
+
+
+def backwards(sequence: Any) -> Iterator[Any]:
+    return _down_from(sequence, len(sequence) - 1)
+
+
+def _down_from(sequence: Any, last: int) -> Iterator[Any]:
+    for index in range(last, -1, -1):
+        try:
+            item = sequence[index]
+        except (IndexError, StopIteration):
+            return
+        yield item
 
 
 def by_index(sequence: Any) -> Iterator[Any]:

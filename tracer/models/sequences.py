@@ -16,7 +16,17 @@ from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects import NUMPY
 from framefuse.tracer.inputs import LONGEST_CONTAINER
-from framefuse.tracer.models import items, iteration, numeric, open_lists, polyfills, tables
+from framefuse.tracer.models import (
+    given,
+    item_types,
+    items,
+    iteration,
+    numeric,
+    open_lists,
+    polyfills,
+    shared_lists,
+    tables,
+)
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.operators import identical
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
@@ -29,6 +39,7 @@ from framefuse.tracer.variables import (
     Const,
     Data,
     Field,
+    Nested,
     Object,
     Slice,
     Suffix,
@@ -120,6 +131,8 @@ def _new_tuple(cx: Context, cls: Variable, iterable: Variable = Tuple(())) -> Ou
 @models(deque)
 def _deque(cx: Context, iterable: Variable = Tuple(()), maxlen: Variable = NONE) -> Outcome:
     found = iteration.all_items(cx, iterable)
+    if found is None and open_lists.is_open(cx, cx.resolve(iterable)):
+        return inline_ours(cx, polyfills.filled_deque, iterable, maxlen)
     if found is None:
         return collect_first(cx, deque, [iterable, maxlen], 0)
     limit = cx.constant(maxlen)
@@ -174,6 +187,12 @@ def comes_from_data(cx: Context, key: Variable) -> bool:
 
 
 def _get_by_data(cx: Context, sequence: Variable, key: Variable) -> Variable:
+    if (
+        isinstance(sequence, Object)
+        and sequence.cls is list
+        and len(sequence.example or ()) > _MOST_ALTERNATIVES
+    ):
+        given.open_if_table(cx, sequence)
     found, cls = items.sequence_items(cx, sequence), cx.class_of(sequence)
     index = iteration.as_index(cx, key)
     assert isinstance(index, Data)
@@ -208,9 +227,8 @@ def _change(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
     if base is deque:
         cx.resize(target)
     stored = items.stored_items(cx, target)
-    if method.__name__ == "extend" and len(args) == 1 and target.cls in open_lists.OPENING:
-        if open_lists.is_open(cx, more := cx.resolve(args[0])):
-            return open_lists.extend(cx, method, target, more)  # type: ignore[arg-type]
+    if target.cls in open_lists.OPENING and _is_splice_of_open_lists(cx, method, target, args):
+        return open_lists.splice(cx, method, target, [*map(cx.resolve, args)])
     if isinstance(stored, Suffix) and method is list.append and len(args) == 1:
         open_lists.append(cx, target, *args)
         return NONE
@@ -236,7 +254,7 @@ def _change(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
             passed.append(cx.wrap(concrete[-1]) if kind == "k" else argument)
     if isinstance(stored, Suffix) and method is list.extend and passed:
         cx.write(target, method, *passed)
-        cx.path.set_field(target, Field.ITEMS, stored.with_parts((*stored.parts, *concrete[0])))
+        shared_lists.store(cx, target, stored.with_parts((*stored.parts, *concrete[0])))
         return NONE
     found = items.sequence_items(cx, target)
     scratch = list(found) if base is list else deque(found, maximum_length(cx, target))
@@ -245,8 +263,22 @@ def _change(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
     except (IndexError, TypeError, ValueError) as error:
         raise cx.error(error) from None
     cx.write(target, method, *passed)
-    cx.path.set_field(target, Field.ITEMS, Tuple(tuple(scratch)))
+    shared_lists.store(cx, target, Tuple(tuple(scratch)))
     return result or NONE
+
+
+def _is_splice_of_open_lists(cx: Context, method: Any, target: Object, args: Any) -> bool:
+    if method is list.__setitem__:
+        takes_items = len(args) == 2 and isinstance(cx.resolve(args[0]), Slice)
+    else:
+        takes_items = len(args) == 1 and _CHANGING[method.__name__] == "s"
+    if not takes_items:
+        return False
+    if open_lists.is_open(cx, cx.resolve(args[-1])):
+        return True
+    keeps_suffix = method is list.extend
+    is_known = cx.class_of(args[-1]) in (list, tuple)
+    return is_known and not keeps_suffix and open_lists.is_open(cx, target)
 
 
 def _change_from_iterator(
@@ -265,9 +297,9 @@ def _initialise_list(cx: Context, target: Variable, iterable: Variable = Tuple((
     return _change(cx, list.extend, target, iterable)
 
 
-@models(list.__iadd__)
-def _extend_in_place(cx: Context, target: Variable, more: Variable) -> Outcome:
-    return inline_ours(cx, polyfills.extend_in_place, target, more)
+@models_each(*methods(_MUTABLE, "__iadd__"))
+def _extend_in_place(cx: Context, method: Any, target: Variable, more: Variable) -> Outcome:
+    return inline_ours(cx, polyfills.extend_in_place, method.__objclass__, target, more)
 
 
 @models(list.copy)
@@ -276,8 +308,15 @@ def _copy(cx: Context, target: Variable) -> Variable:
     return made or items.new_list(cx, items.sequence_items(cx, target))
 
 
+def _are_lists_and_one_is_open(cx: Context, *operands: Variable) -> bool:
+    are_lists = all(cx.class_of(each) is list for each in operands)
+    return are_lists and any(open_lists.is_open(cx, cx.resolve(each)) for each in operands)
+
+
 @models_each(*methods((tuple, list), "__add__ __mul__ __rmul__"))
 def _join_or_repeat(cx: Context, method: Any, sequence: Variable, other: Variable) -> Variable:
+    if method is list.__add__ and _are_lists_and_one_is_open(cx, sequence, other):
+        return open_lists.joined(cx, cx.resolve(sequence), cx.resolve(other))  # type: ignore[arg-type]
     found = items.sequence_items(cx, sequence)
     if method.__name__ == "__add__":
         joined = found + items.sequence_items(cx, other)
@@ -295,6 +334,11 @@ def _compare(cx: Context, method: Any, a: Variable, b: Variable) -> Outcome:
     if not issubclass(cx.class_of(b), method.__objclass__):
         return Const(NotImplemented)
     relation = getattr(operator, method.__name__)
+    if _are_lists_and_one_is_open(cx, a, b):
+        kinds = [open_lists.item_type(cx, cx.resolve(each)) for each in (a, b)]  # type: ignore[arg-type]
+        if all(item_types.holds_numbers(kind) or isinstance(kind, Nested) for kind in kinds):
+            if relation in (operator.eq, operator.ne):  # an order may be a NumPy bool
+                return cx.effect(relation, a, b, returns=BOOL)
     left, right = Tuple(items.sequence_items(cx, a)), Tuple(items.sequence_items(cx, b))
     if cx.is_static(left) and cx.is_static(right):
         return cx.fold(relation, left, right)
@@ -335,13 +379,13 @@ def _contains(cx: Context, sequence: Variable, item: Variable) -> Outcome:
 _SEARCHES = {"index": polyfills.index_of, "count": polyfills.count_of, "remove": polyfills.remove}
 
 
-@models_each(*methods((tuple, list), " ".join(_SEARCHES)))
+@models_each(*methods((tuple, list), " ".join(_SEARCHES)), deque.index, deque.remove)
 def _search(cx: Context, method: Any, sequence: Variable, item: Variable) -> Outcome:
     if cx.class_of(sequence) is not method.__objclass__:
         raise GraphBreak(f"{method.__name__} is called on a subclass")
     if open_lists.is_searchable(cx, sequence, item):
         listed: Any = cx.resolve(sequence)
-        if method is list.remove:
+        if method.__name__ == "remove":
             return open_lists.change(cx, method, listed, [item])
         return open_lists.call_method(cx, method, listed, [item], INT)
     if not items.sequence_items(cx, sequence) and method.__name__ != "count":

@@ -8,7 +8,8 @@ from typing import Any
 from framefuse.graph.ir import leaves
 from framefuse.tracer.code import intrinsics
 from framefuse.tracer.context import Context
-from framefuse.tracer.models import items, iteration, keys
+from framefuse.tracer.models import items, iteration, keys, open_lists, polyfills
+from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
 from framefuse.tracer.models.sequences import collect_first
 from framefuse.tracer.signals import GraphBreak
@@ -72,6 +73,8 @@ def _collection(cx: Context, variable: Variable) -> Any:
 @models_each(set, frozenset)
 def _convert(cx: Context, cls: type, iterable: Variable = Tuple(())) -> Outcome:
     members = _collection(cx, iterable)
+    if members is None and cls is set and open_lists.is_open(cx, cx.resolve(iterable)):
+        return inline_ours(cx, polyfills.filled_set, iterable)
     if members is None:
         return collect_first(cx, cls, [iterable], 0)
     if cls is frozenset or not isinstance(members, Iterable):

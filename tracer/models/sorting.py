@@ -1,4 +1,4 @@
-"""Sorting a list of known length. Python's own sort decides the order, whatever the keys."""
+"""Sorting a list. Python's own sort decides the order, whatever the keys."""
 
 from __future__ import annotations
 
@@ -10,25 +10,31 @@ from typing import Any
 from framefuse.graph.types import INT, ScalarType
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects.python.sorting import sorted_numbers
-from framefuse.tracer.models import items, iteration, numeric, open_lists
+from framefuse.tracer.models import item_types, items, iteration, numeric, open_lists
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, models, models_each
-from framefuse.tracer.signals import GraphBreak, LeaveToRaise
-from framefuse.tracer.variables import NONE, Const, Tuple, Variable
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise, Restart
+from framefuse.tracer.variables import NONE, Const, Nested, Tuple, Variable
 
 _MOST_COMPARED = 16  # objects whose own comparisons are traced
+_MOST_FORKS = 32  # of those comparisons; each order that the data allows is a path
 
 
 @models(list.sort)
 def _sort_in_place(cx: Context, target: Variable, **options: Variable) -> Outcome:
-    found = items.sequence_items(cx, target)
-    is_unseen = "key" not in options and all(items.is_inert(cx.resolve(item)) for item in found)
+    if open_lists.is_open(cx, listed := cx.resolve(target)):
+        is_plain = not item_types.holds_objects(open_lists.item_type(cx, listed))  # type: ignore[arg-type]
+    else:
+        is_plain = all(
+            items.is_inert(cx.resolve(each)) for each in items.sequence_items(cx, target)
+        )
+    is_unseen = is_plain and "key" not in options
     return inline_ours(cx, sort_in_place if is_unseen else sort_out_of_sight, target, **options)
 
 
 @models(sorted)
 def _sorted(cx: Context, iterable: Variable, **options: Variable) -> Outcome:
-    if open_lists.is_open(cx, cx.resolve(iterable)) or numeric.is_opaque(cx.resolve(iterable)):
+    if numeric.is_opaque(cx.resolve(iterable)):
         return numeric.library_call(cx, sorted, [iterable], options)
     iteration.require_iterable(cx, iterable)
     return inline_ours(cx, sort, iterable, **options)
@@ -95,6 +101,12 @@ def order_of(keys: Sequence[Any], reverse: bool) -> list[int]:
     return sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
 
 
+def _sorted_by(listed: list[Any], keys: list[Any], reverse: bool) -> list[Any]:
+    if keys is listed:
+        return sorted(listed, reverse=reverse)
+    return picked(listed, order_of(keys, reverse))
+
+
 def picked(listed: list[Any], order: Sequence[int]) -> list[Any]:
     return [listed[position] for position in order]
 
@@ -126,11 +138,16 @@ def rehearse(count: int, reverse: bool, answers: tuple[bool, ...]) -> tuple[bool
 
 @models(rehearse)
 def _rehearse(cx: Context, *args: Variable) -> Variable:
+    cx.recursions[rehearse].add(cx.forks)
+    if len(cx.recursions[rehearse]) > _MOST_FORKS:
+        raise Restart(cx.path.frame.program, "the order of its objects depends on the data")
     return cx.fold(rehearse, *args)
 
 
 @models(arranged)
 def _arranged(cx: Context, listed: Variable, keys: Variable, reverse: Variable) -> Outcome:
+    if open_lists.is_open(cx, cx.resolve(listed)):
+        return _arranged_at_run_time(cx, cx.resolve(listed), cx.resolve(keys), reverse)
     found, ranks = items.sequence_items(cx, listed), Tuple(items.sequence_items(cx, keys))
     backwards = cx.constant(reverse)
     if len(found) < 2:
@@ -141,14 +158,30 @@ def _arranged(cx: Context, listed: Variable, keys: Variable, reverse: Variable) 
         except TypeError:
             raise LeaveToRaise from None
         return items.new_list(cx, picked(list(found), order))
-    kind = open_lists.common_type(cx, [Tuple(found)])
+    kind = item_types.common_type(cx, [Tuple(found)])
     if cx.resolve(keys) is cx.resolve(listed) and isinstance(kind, ScalarType):
         numbers = numeric.operand(cx, ranks)
         return cx.wrap(sorted_numbers(cx.builder, numbers, kind, backwards))
-    if all(items.is_inert(cx.resolve(rank)) for rank in ranks.parts):
+    if all(items.is_inert(cx.resolve(rank)) or _is_list_of_data(cx, rank) for rank in ranks.parts):
         returns = [INT] * len(found)
         positions = numeric.library_call(cx, order_of, [ranks, Const(backwards)], {}, returns)
         return inline_ours(cx, picked, listed, positions)
     if len(found) > _MOST_COMPARED:
         raise GraphBreak(f"over {_MOST_COMPARED} objects are sorted by their own comparisons")
     return inline_ours(cx, arranged_by_asking, listed, keys, backwards)
+
+
+def _is_list_of_data(cx: Context, rank: Variable) -> bool:
+    """Lists of constants are better compared while tracing."""
+    found = items.known_items(cx, rank) if cx.class_of(rank) is list else None
+    if found is None or cx.is_static(Tuple(tuple(found))):
+        return False
+    return all(items.is_inert(cx.resolve(item)) for item in found)
+
+
+def _arranged_at_run_time(cx: Context, listed: Any, keys: Any, reverse: Variable) -> Variable:
+    ranks = open_lists.item_type(cx, keys)
+    if item_types.holds_objects(ranks) and not isinstance(ranks, Nested):
+        raise GraphBreak("a list of unknown length is sorted by objects", needs_constant=True)
+    arguments = [keys, Const(cx.constant(reverse))]
+    return open_lists.made_by(cx, _sorted_by, listed, arguments, open_lists.item_type(cx, listed))

@@ -104,6 +104,15 @@ def deques_equal(items: Any, other: Any) -> Any:
     return list(items) == list(other) if isinstance(other, collections.deque) else NotImplemented
 
 
+def ordered_dicts_equal(mapping: Any, other: Any) -> Any:
+    is_equal = dict.__eq__(mapping, other)
+    if is_equal is True and isinstance(other, collections.OrderedDict):
+        return list(collections.OrderedDict.keys(mapping)) == list(
+            collections.OrderedDict.keys(other)
+        )
+    return is_equal
+
+
 def add_note(error: Any, note: str) -> None:
     if not isinstance(note, str):
         raise TypeError(f"note must be a str, not {type(note).__name__!r}")
@@ -156,6 +165,8 @@ inline_in_place_of(
         collections.deque.count: count_in,
         collections.deque.copy: copy_deque,
         collections.deque.__eq__: deques_equal,
+        collections.OrderedDict.__eq__: ordered_dicts_equal,
+        collections.OrderedDict.__ne__: polyfills.not_equal,
         list.__imul__: polyfills.repeat_in_place,
         BaseException.add_note: add_note,
     }

@@ -79,6 +79,7 @@ def entries(cx: Context, mapping: Object) -> dict[Any, Variable]:
     if len(keys) > LONGEST_CONTAINER or not all(map(constants.is_key, keys)):
         raise GraphBreak(f"{mapping.source} has too many keys, or keys that are not constants")
     cx.inputs.guard(HasKeys(mapping.source, keys))
+    cx.inputs.shapes.note_length(mapping.source, len(keys))
     return {key: Unread(source_of(mapping, key)) for key in keys} | overlay
 
 

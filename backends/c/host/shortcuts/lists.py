@@ -70,7 +70,8 @@ def find(out: Writer, node: Node) -> Shortcut | None:
         if numbers and all(map(is_real, numbers)) and all(map(is_index, args[:-1])):
             return _write(out, operation, listed, args[:-1], args[-1])
     if (operation := _row(_READING, method)) and node.results and all(map(is_index, args)):
-        if all(map(is_real, node.results)):
+        is_taken = isinstance(target, Take) or len(node.results) == 1
+        if is_taken and all(map(is_real, node.results)):
             take = target if isinstance(target, Take) else _bare(method, node.result)
             return _read(out, operation, listed, args, take, node.results)
     return None

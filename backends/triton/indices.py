@@ -24,6 +24,7 @@ _FUNCTIONS = {
     "min": "tl.minimum({0}, {1})",
     "max": "tl.maximum({0}, {1})",
     "wrap": "tl.where({0} < 0, {0} + {1}, {0})",
+    "wrap down": "tl.where({0} < {1}, {0}, {0} - {1})",
 }
 
 
@@ -73,10 +74,10 @@ def render(size: Size, name: Callable[[Symbol], str], dtype: np.dtype[Any]) -> s
         if isinstance(size, Symbol):
             return name(size)
         if isinstance(size, Apply):
-            plain = sizes.nonnegative(size.left) and sizes.nonnegative(size.right)
-            if size.function in ("//", "%") and plain:
-                return f"({text(size.left)} {size.function} {text(size.right)})"
-            return _FUNCTIONS[size.function].format(operand(size.left), operand(size.right))
+            function = _simplest_function(size)
+            if function in ("//", "%") and all(map(sizes.nonnegative, (size.left, size.right))):
+                return f"({text(size.left)} {function} {text(size.right)})"
+            return _FUNCTIONS[function].format(operand(size.left), operand(size.right))
         summands = []
         for monomial in sorted(size.terms, key=lambda factors: [atom.order for atom in factors]):
             scale = size.terms[monomial]
@@ -86,6 +87,17 @@ def render(size: Size, name: Callable[[Symbol], str], dtype: np.dtype[Any]) -> s
         return f"({' + '.join(summands)})"
 
     return text(size)
+
+
+def _simplest_function(size: Apply) -> str:
+    """The remainder in a roll is at most one period away, so it needs no division."""
+    left, right = size.left, size.right
+    if size.function == "%" and not isinstance(left, int):
+        if sizes.nonnegative(left + right) and sizes.nonnegative(right - 1 - left):
+            return "wrap"
+        if sizes.nonnegative(left) and sizes.nonnegative(2 * right - 1 - left):
+            return "wrap down"
+    return size.function
 
 
 def risky_terms(terms: Iterable[ir.Term]) -> set[ir.Term]:

@@ -144,7 +144,7 @@ class Recorder:
         first, graph = self._streams[0], torch.cuda.CUDAGraph()
         others = [self._streams[lane] for lane in {slot.lane for slot in slots} - {0}]
         awaited = {position for slot in slots for position in slot.waits}
-        events = {}
+        events: dict[int, Any] = {}
         torch.cuda.set_stream(first)
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:

@@ -115,7 +115,7 @@ class Switch:
         facts = (
             recorder,
             _settings(),
-            marshal.dumps(inputs[self._count :], 2),  # tells 0.0 from -0.0
+            marshal.dumps([*inputs[self._count :]], 2),  # tells 0.0 from -0.0
             *map(_needs_gradient, tensors),
             *[_layout(tensors[k]) for k in self._unguarded],
         )

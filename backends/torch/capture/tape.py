@@ -126,7 +126,7 @@ class Tape(TorchDispatchMode):
             self.window(result)
         elif made or written or not any(map(self.knows, leaves(result))):
             self._judge(func, operands, made, is_random)
-            self._add(func, *given, result, leaves(given), written, is_random=is_random)
+            self._add(func, given[0], given[1], result, leaves(given), written, is_random=is_random)
         return result
 
     def _judge(self, func: Any, operands: list[Any], made: list[Any], is_random: bool) -> None:

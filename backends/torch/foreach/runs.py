@@ -28,7 +28,7 @@ DEVICES = ("cuda",)
 
 
 def fuse_foreach(graph: Graph) -> None:
-    formulas = {node: found for node in graph.nodes if (found := _formula(node))}
+    formulas = {node: formula for node in graph.nodes if (formula := _formula(node))}
     if len(formulas) < 2:
         return
     live, aliases = Liveness(graph), Aliases(graph)

@@ -60,6 +60,15 @@ def test_a_view_with_strides_of_the_users_choosing_is_reshaped_by_numpy(caplog):
     assert "op by op" not in caplog.text
 
 
+def test_a_number_stored_under_a_mask_of_the_last_axes_is_fused():
+    def causal(x, hidden):
+        scores = x * 2
+        scores[..., hidden] = -np.inf
+        return np.exp(scores)
+
+    check(causal, TABLE.reshape(12, 10, 10), ~np.tri(10, dtype=bool), kernels=1, library_calls=0)
+
+
 def solve_each(matrices, right):
     solutions = np.zeros((len(matrices), 3))
     for k, matrix in enumerate(matrices):

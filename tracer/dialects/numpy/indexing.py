@@ -19,6 +19,7 @@ from framefuse.tracer.dialects.numpy.broadcasting import (
     as_element,
     assigned,
     fit,
+    stretch,
     writable,
 )
 from framefuse.tracer.dialects.numpy.registry import expands
@@ -255,13 +256,33 @@ def compress(x: Term, mask: Term, count: Size | None = None) -> Term:
     return x.xp.new(ops.COMPRESS, x, mask, dtype=x.dtype, shape=shape, order=order)
 
 
+def _is_whole(item: Any) -> bool:
+    return type(item) is slice and _parts(item) == (None, None, None)
+
+
+def _trailing_mask(x: Term, items: list[Any]) -> Term | None:
+    """The mask of `x[..., mask]` or `x[:, :, mask]`, if a pass over all of `x` is worth making.
+
+    A vector often picks a few columns, which the host reaches sooner by their positions.
+    """
+    *before, mask = items or [None]
+    if not isinstance(mask, Term) or mask.dtype != BOOL or mask.ndim > x.ndim:
+        return None
+    is_last = len(before) == x.ndim - mask.ndim and all(map(_is_whole, before))
+    if not is_last and not (len(before) == 1 and before[0] is Ellipsis):
+        return None
+    if mask.ndim == 1 and x.xp.library == "numpy":
+        return None
+    _match_mask(mask, x.shape[x.ndim - mask.ndim :])
+    return mask
+
+
 def _leading_mask(x: Term, items: list[Any]) -> Term | None:
     """The mask of a subscript such as `x[mask]` or `x[mask, :]`."""
     if not items or not isinstance(mask := items[0], Term) or mask.dtype != BOOL:
         return None
     rest = items[1:]
-    whole = all(type(item) is slice and _parts(item) == (None, None, None) for item in rest)
-    if not whole or mask.ndim + len(rest) > x.ndim:
+    if not all(map(_is_whole, rest)) or mask.ndim + len(rest) > x.ndim:
         return None
     _match_mask(mask, x.shape)
     return mask
@@ -331,6 +352,9 @@ def setitem(xp: Namespace, x: Any, key: Any, value: Any) -> None:
     mask = _leading_mask(x, items)
     if mask is not None:
         _place(x, mask, value)
+        return
+    if (mask := _trailing_mask(x, items)) is not None and not xp.ndim(value):
+        _place(x, stretch(mask, x.shape), value)
         return
     selection = select(xp, x, items)
     if selection.arrays:

@@ -45,9 +45,9 @@ def _ranked(
             steps.append((pair, sorted(used)))
             needed.update(pair)
     items = list(items)
-    for (low, high), used in reversed(steps):
+    for (low, high), places in reversed(steps):
         a, b = items[low], items[high]
-        for place in used:
+        for place in places:
             items[place] = pick(a, b, place == high)
     return [items[rank] for rank in ranks]
 
@@ -78,7 +78,8 @@ def median(xp: Namespace, a: Any, axis: Any = None, *, keepdims: Any = False) ->
     # A NaN spreads through these to every rank, and the median of its row is NaN too.
     middle = _ranked(columns, ranks, lambda a, b, up: (xp.maximum if up else xp.minimum)(a, b))
     dtype = x.dtype if x.dtype.kind == "f" else FLOAT64
-    result = arranged(sum(each.to(dtype) for each in middle) / len(middle), order)
+    total = sum((each.to(dtype) for each in middle), xp.term(0))
+    result = arranged(total / len(middle), order)
     return xp.reshape(result, reduced_shape(x.shape, axes, True)) if keepdims else result
 
 

@@ -103,10 +103,12 @@ BORROWED = frozenset(f"special.{name}" for name in _BORROWED.split())
 
 
 def is_lowered_ufunc(target: Any) -> bool:
-    module = sys.modules.get("scipy.special")
-    if type(target) is not np.ufunc or getattr(module, target.__name__, None) is not target:
+    if type(target) is not np.ufunc:
         return False
-    return target.__name__ in UFUNCS or f"special.{target.__name__}" in BORROWED
+    name = target.__name__
+    if getattr(sys.modules.get("scipy.special"), name, None) is not target:
+        return False
+    return name in UFUNCS or f"special.{name}" in BORROWED
 
 
 def is_quiet() -> bool:

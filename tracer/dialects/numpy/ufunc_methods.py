@@ -65,7 +65,7 @@ def reduce_in_order(
         start = xp.broadcast_to(as_element(xp.term(initial), dtype), shape)
     # With the reduced axis last, all the others are free to run in parallel.
     loops = [*(k for k in order if k != axis), axis]
-    index = [AXES[loops.index(k)] for k in range(x.ndim) if k != axis]
+    index: list[sizes.Size] = [AXES[loops.index(k)] for k in range(x.ndim) if k != axis]
     if keepdims or x.ndim == 1:
         result = start.copy(order)
         index.insert(axis, 0)

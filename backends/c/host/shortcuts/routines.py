@@ -74,7 +74,7 @@ def _fill(out: Writer, result: Value, element: str) -> None:
     out.line(f"for ({INDEX} at = 0; at < {count}; at++) {out.name(result)}[at] = {element};")
 
 
-def _is_vector(result: Value, length: Size) -> bool:
+def _is_vector(result: Value, length: Size | None) -> bool:
     kind = result.type
     return isinstance(kind, ArrayType) and (kind.shape, kind.strides) == ((length,), (1,))
 

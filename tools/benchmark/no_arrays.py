@@ -2,7 +2,8 @@
 """What `framefuse run` costs programs that have no array work, from start to exit.
 
 Each program runs in pairs of processes, with and without it, in alternating order. The figure is
-the median over the pairs of the ratio of their times, with its 90% interval.
+the median over the pairs of the ratio of their times, with its 90% interval. At the default size a
+program runs for about a second, so the sampler, which waits for half of one, is at work in it.
 """
 
 from __future__ import annotations
@@ -80,7 +81,7 @@ def pairs(source: str, options: argparse.Namespace) -> list[tuple[float, float]]
         plain = [options.python, str(script)]
         ours = [options.python, "-m", "framefuse", "run", str(script)]
         deadline = time.perf_counter() + options.seconds
-        while len(found) < 4 or time.perf_counter() < deadline:
+        while len(found) < 4 or (time.perf_counter() < deadline and len(found) < 40):
             a, b, c, d = (seconds(command, clock) for command in (plain, ours, ours, plain))
             found += [(a, b), (d, c)]
     return found
@@ -89,8 +90,8 @@ def pairs(source: str, options: argparse.Namespace) -> list[tuple[float, float]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="only programs whose name contains this")
-    parser.add_argument("--size", type=float, default=1, help="multiplies each program's work")
-    parser.add_argument("--seconds", type=float, default=12, help="how long to time each for")
+    parser.add_argument("--size", type=float, default=4, help="multiplies each program's work")
+    parser.add_argument("--seconds", type=float, default=26, help="how long to time each for")
     parser.add_argument("--python", default=sys.executable, help="one that has framefuse")
     parser.add_argument("--processor-time", action="store_true", help="for a busy machine")
     options = parser.parse_args()

@@ -89,7 +89,7 @@ def test_flags(command, capsys):
 
 
 def test_the_fields_of_a_report():
-    report = framefuse.explain(lambda x: zlib.crc32(np.sort(x * 2)))(np.ones(3))
+    report = framefuse.explain(lambda x: zlib.crc32(np.fft.fft(x * 2)))(np.ones(3))
     graph, note = report.graphs[0], report.breaks[0]
     assert public(report) == "breaks graphs html recompiles result"
     assert public(graph) == "code graph guards kernels library_calls remarks"
@@ -102,7 +102,7 @@ def test_what_a_backend_may_read():
     def function(x, n):
         for _ in range(n):
             x += 1.0
-        return np.sort(x, axis=0)
+        return np.fft.fft(x, axis=0)
 
     graphs = []
     framefuse.compile(function, backend=lambda g, _: graphs.append(g) or g)(np.ones((2, 3)), 100)
@@ -111,13 +111,13 @@ def test_what_a_backend_may_read():
     assert graph.name.endswith("function")
     assert (x.name, x.type.dtype, x.type.shape, x.type.strides) == ("x", np.float64, (2, 3), (3, 1))
     assert [node.op.name for node in graph.nodes] == ["loop", "call", "jump", "call", "exit"]
-    loop, add, _, sort, end = graph.nodes
+    loop, add, _, fft, end = graph.nodes
     assert loop.call is None
     assert (len(add.call.writes), add.call.expansion is not None) == (1, True)
-    assert (sort.call.target, sort.kwargs, sort.call.expansion) == (np.sort, {"axis": 0}, None)
-    assert sort.operands() == [*sort.args]
-    assert (sort.location.filename, sort.location.line) == (__file__, loop.location.line + 2)
-    assert (end.args, end.kwargs) == (sort.results, {"index": 0})
+    assert (fft.call.target, fft.kwargs, fft.call.expansion) == (np.fft.fft, {"axis": 0}, None)
+    assert fft.operands() == [*fft.args]
+    assert (fft.location.filename, fft.location.line) == (__file__, loop.location.line + 2)
+    assert (end.args, end.kwargs) == (fft.results, {"index": 0})
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ def add_library_call(call: TriedCall) -> Any:
     if call.short_name in catalogue.KEEPS_STATISTICS:
         writes += [value for value in arrays[1:] if value.type.cls is torch.Tensor]
     may_share = not is_plain or any(isinstance(kind, Operand) for kind in call.returned)
-    may_share |= call.short_name in _MAY_COPY
+    is_product = call.short_name == "einsum" and len(arrays) > 1
+    may_share |= call.short_name in _MAY_COPY and not is_product
     made = [kind for kind in call.returned if isinstance(kind, ArrayType)]
     typed = (_typed(*pair, is_plain) for pair in zip(made, _layouts(call, made), strict=True))
 

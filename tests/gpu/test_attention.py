@@ -53,6 +53,25 @@ def normalised_afterwards(q, k, v, at):
     return np.einsum("bij,bje->bie", weights, v) / weights.sum(-1)[..., None]
 
 
+def by_the_log_sum_exp(q, k, v, at):
+    kept = (at[:, None] >= at).astype(q.dtype)
+    scores = q @ k.swapaxes(1, 2) * kept - 1e10 * (1 - kept)
+    top = scores.max(-1, keepdims=True)
+    total = top + np.log(np.exp(scores - top).sum(-1, keepdims=True))
+    return np.exp(scores - total) @ v, total
+
+
+def scaled_in_the_exponent(q, k, v, at):
+    scores = np.where(at[:, None] >= at, q @ k.swapaxes(1, 2), -np.inf) + v[:, None, :, 0]
+    weights = np.exp2((scores - scores.max(-1, keepdims=True)) * 2)
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def with_no_maximum_and_an_empty_row(q, k, v, at):
+    weights = np.exp(np.where(at[:, None] > at, q @ k.swapaxes(1, 2), -np.inf))
+    return weights @ v / (weights.sum(-1, keepdims=True) + 1e-6)
+
+
 def fused(machine):
     return [source for source in machine.sources if "fade" in source.text]
 
@@ -64,12 +83,33 @@ def fused(machine):
         (documents_with_alibi, np.float16, True),
         (in_place_with_a_bias, np.float32, True),
         (normalised_afterwards, np.float32, False),
+        (by_the_log_sum_exp, np.float32, True),
+        (scaled_in_the_exponent, np.float32, True),
+        (with_no_maximum_and_an_empty_row, np.float32, True),
     ],
 )
 def test_spellings(machine, fn, dtype, skips):
     machine.check(fn, *operands(dtype), rtol=4e-3 if dtype == np.float16 else 2e-5)
     (source,) = fused(machine)
     assert ("stop" in source.text) == skips
+
+
+def test_a_list_of_heads(machine):
+    def f(q, k, v, at):
+        return np.hstack([softmax(q[head] @ k[head].T) @ v[head] for head in range(2)])
+
+    machine.check(f, *operands(np.float32, 40), rtol=2e-5)
+    assert len(fused(machine)) == 2
+
+
+def test_numbers_that_turn_out_not_to_mask(machine):
+    def f(q, k, v, at, fill, scale):
+        return softmax(np.where(at[:, None] >= at, q @ k.swapaxes(1, 2), fill) * scale) @ v
+
+    for numbers in [(-np.inf, 0.2), (0.0, 0.2), (-1e4, -0.2), (-1e4, 1e-4)]:
+        machine.check(f, *(x[:1] for x in operands(np.float32)[:3]), np.arange(150), *numbers)
+    (source,) = fused(machine)
+    assert "stop" in source.text
 
 
 def test_a_window_within_captured_documents_of_any_length(machine):

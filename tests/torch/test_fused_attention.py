@@ -23,6 +23,7 @@ pytest.importorskip("triton")
 
 DEVICE = os.environ.get("ACCEPTANCE_DEVICE", "cpu")
 LENGTH = 70 if DEVICE == "cpu" else 333
+FILL = -1e4  # a global float is an input of the graph, not a constant
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 
 
@@ -243,6 +244,20 @@ def with_heads_in_the_batch(q, k, v):
     return torch.bmm(weights, v.flatten(0, 1))
 
 
+def in_place_and_by_the_log_sum_exp(q, k, v):
+    scores = torch.einsum("bhid,bhjd->bhij", [q, k])
+    scores /= 3
+    scores[..., torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(1)] = FILL
+    return (scores - scores.logsumexp(-1, keepdim=True)).exp() @ v
+
+
+def divided_afterwards(q, k, v):
+    bias = torch.full((q.size(2), k.size(2)), -math.inf, dtype=q.dtype, device=q.device).triu(1)
+    scores = torch.baddbmm(bias, q[0], k[0].mT, alpha=0.3)
+    weights = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+    return weights @ v[0] / weights.sum(-1, keepdim=True)
+
+
 @pytest.mark.parametrize(
     "function, dtype, dynamic",
     [
@@ -250,6 +265,8 @@ def with_heads_in_the_batch(q, k, v):
         (with_a_triangle, torch.float32, True),
         (with_einsum, torch.float32, None),
         (with_heads_in_the_batch, torch.float32, None),
+        (in_place_and_by_the_log_sum_exp, torch.float16, True),
+        (divided_afterwards, torch.float32, None),
     ],
 )
 def test_spellings(sources, function, dtype, dynamic):
@@ -296,5 +313,26 @@ def test_weights_that_are_used_elsewhere_are_kept(sources):
         return (scores + scores.mT).softmax(-1) @ v
 
     for function in (attend, across, turned):
+        check_written(function, operands(length=20))
+    assert not sources
+
+
+def test_what_only_resembles_a_softmax_is_not_fused(sources):
+    def constant_divisor(q, k, v):
+        scores = q @ k.mT
+        return (scores - scores.logsumexp(-1, keepdim=True).detach()).exp() @ v
+
+    def one_maximum_detached(q, k, v):
+        scores = q @ k.mT
+        top = scores.amax(-1, keepdim=True)
+        return (scores - top).exp() / (scores - top.detach()).exp().sum(-1, keepdim=True) @ v
+
+    def changed_under_a_view(q, k, v):
+        scores = q @ k.mT
+        view = scores.view(scores.shape)
+        scores *= 2
+        return view.softmax(-1) @ v
+
+    for function in (constant_divisor, one_maximum_detached, changed_under_a_view):
         check_written(function, operands(length=20))
     assert not sources

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from framefuse.backends.torch.groups import expansion_of, is_tensor
 from framefuse.graph.ir import Graph, Node
 from framefuse.runtime.flex import FlexAttention
@@ -19,7 +21,12 @@ def fuse_attention(graph: Graph) -> Graph:
 
 
 def _may_attend(node: Node) -> bool:
-    if not node.call or not any(is_tensor(v) and v.type.device in LIBRARIES for v in node.results):
+    values = node.results or node.writes
+    if not node.call or not any(is_tensor(v) and v.type.device in LIBRARIES for v in values):
         return False
-    is_flex = isinstance(node.call.target, FlexAttention)
-    return is_flex or any(part.op.name == "exp" for part in expansion_of(node))
+    return isinstance(node.call.target, FlexAttention) or is_exponential(node)
+
+
+def is_exponential(node: Node) -> bool:
+    is_in_place = node.call is not None and node.call.target is torch.Tensor.exp_
+    return is_in_place or any(part.op.name == "exp" for part in expansion_of(node))

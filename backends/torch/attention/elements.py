@@ -16,6 +16,7 @@ from framefuse.backends.plan.indexing import Position
 from framefuse.backends.plan.terms import Terms
 from framefuse.backends.torch import halves
 from framefuse.backends.torch.attention import integers
+from framefuse.backends.torch.attention.writes import IN_PLACE
 from framefuse.backends.torch.groups import expansion_of, is_tensor
 from framefuse.backends.torch.kernels import with_rounding
 from framefuse.backends.triton import elementwise
@@ -27,8 +28,11 @@ from framefuse.graph.sizes import Condition, Size
 from framefuse.graph.types import ArrayType
 from framefuse.runtime.flex import subscript
 
-# They have no expansion where their gradient is recorded.
-MAXIMA = (torch.amax, torch.Tensor.amax, torch.max, torch.Tensor.max)
+_MAXIMA = (torch.amax, torch.Tensor.amax, torch.max, torch.Tensor.max)
+_DETACHMENTS = (torch.detach, torch.Tensor.detach)
+_LOG_SUMS = (torch.logsumexp, torch.Tensor.logsumexp)
+# Calls that need no expansion, which many of them lack where their gradient is recorded.
+KNOWN_CALLS = (*_MAXIMA, *_DETACHMENTS, *_LOG_SUMS, *IN_PLACE)
 _SINGLE = np.dtype(np.float32)
 
 
@@ -50,9 +54,10 @@ class Elements:
         self.learned: dict[ir.Term, tuple[Value, Position]] = {}
         self._producers: dict[Value, Node] = {}
         self._totals: dict[tuple[ops.Op, ir.Term], ir.Term] = {}
+        self._are_held: set[bool] = set()
         self._known: dict[tuple[Value, Position], ir.Term] = {}
         for node in nodes:
-            is_whole = not expansion_of(node) or self._is_lookup(node)
+            is_whole = not expansion_of(node) or self._is_lookup(node) or _is_peak(node)
             for part in [node] if is_whole else with_rounding(expansion_of(node)):
                 self._producers.update(dict.fromkeys(part.results, part))
                 if part.op is ops.CHECK and isinstance(part.args[0], Condition):
@@ -111,7 +116,8 @@ class Elements:
         if op is ops.VIEW or (op is ops.RESHAPE and indexing.reshape_groups(node) is not None):
             return self.at(*indexing.through_view(node, position))
         if op is ops.REDUCE:
-            return self._reduce(node.kwargs["combine"], node.args[0], node.kwargs["axes"], position)
+            along_keys = self._along_keys(node.args[0], node.kwargs["axes"], position)
+            return self._total(node.kwargs["combine"], along_keys)
         if op.kind is not ops.Kind.ELEMENTWISE:
             raise NoMatch(f"a kernel for attention cannot {op}")
         operands = [self.at(*indexing.broadcast(operand, position)) for operand in node.args]
@@ -121,6 +127,15 @@ class Elements:
             (term,) = operands
             is_exact = has_total(term) or not self.learned.keys().isdisjoint(ir.walk_terms([term]))
             return term if is_exact else self._rounded(term, node.kwargs["element"])
+        return self.apply(op, operands, dtype)
+
+    def number(self, item: Any, position: Position, dtype: np.dtype[Any]) -> ir.Term:
+        """An element of an operand that is broadcast and converted."""
+        if not isinstance(item, Value):
+            return self.terms.constant(dtype.type(item))
+        return self.terms.cast(self.at(*indexing.broadcast(item, position)), dtype)
+
+    def apply(self, op: ops.Op, operands: list[ir.Term], dtype: np.dtype[Any]) -> ir.Term:
         if not elementwise.supports(op, [term.dtype for term in operands]):
             raise NoMatch(f"a kernel for attention cannot {op}")
         if op.name == "divide" and has_total(operands[0]) and not operands[1].symbols:
@@ -140,12 +155,15 @@ class Elements:
         bits = self.terms.compute(ops.TO_BFLOAT16, [term], np.dtype(np.uint16))
         return self.terms.compute(ops.FROM_BFLOAT16, [bits], _SINGLE)
 
-    def _reduce(self, combine: ops.Op, x: Value, axes: Sequence[int], at: Position) -> ir.Term:
+    def _along_keys(self, x: Value, axes: Sequence[Any], at: Position) -> ir.Term:
+        """What a reduction folds, for the element of its result that is `at`."""
         shape = x.type.shape
-        if len(axes) != 1 or shape[axes[0]] != self.keys.extent:
+        if [*map(type, axes)] != [int] or shape[axes[0]] != self.keys.extent:
             raise NoMatch("a reduction is not along the keys")
         axis, is_kept = axes[0] % len(shape), len(at) == len(shape)
-        term = self.at(x, (*at[:axis], self.keys.index, *at[axis + is_kept :]))
+        return self.at(x, (*at[:axis], self.keys.index, *at[axis + is_kept :]))
+
+    def _total(self, combine: ops.Op, term: ir.Term) -> ir.Term:
         if (combine, term) not in self._totals:
             row = term.symbols - {self.keys.index}
             self._totals[combine, term] = ir.Total(ir.Reduce(combine, term), row)
@@ -153,14 +171,44 @@ class Elements:
 
     def _call(self, node: Node, result: Value, position: Position) -> ir.Term:
         assert node.call is not None
+        target, dtype = node.call.target, result.type.dtype
         if self._is_lookup(node):
             return self._look_up(*node.args, position)  # type: ignore[call-arg]
-        if node.call.target in MAXIMA and result is node.results[0]:
-            (axis,) = [*node.args[1:2], node.kwargs.get("dim")][:1]
-            axes = axis if type(axis) in (tuple, list) else [axis]
-            if all(type(each) is int for each in axes):
-                return self._reduce(ops.OPS["maximum"], node.args[0], axes, position)
-        raise NoMatch(f"{callable_name(node.call.target)} has no expansion")
+        if node.writes:
+            op = IN_PLACE[target]
+            dtypes = [ir.BOOL if op is ops.WHERE else dtype, dtype, dtype]
+            operands = [self.number(x, position, kind) for x, kind in zip(node.args, dtypes)]
+            return self.apply(op, operands, dtype)
+        if target in _DETACHMENTS and (source := self._made_by(node.args[0], _MAXIMA)):
+            return self._extreme(source, node.args[0], position, is_held=True)
+        return self._extreme(node, result, position, is_held=not result.type.requires_grad)
+
+    def _made_by(self, value: Value, targets: Sequence[Any]) -> Node | None:
+        node = self._producers.get(value)
+        return node if node and node.call and node.call.target in targets else None
+
+    def _extreme(self, node: Node, result: Value, position: Position, is_held: bool) -> ir.Term:
+        """A softmax is the same whatever is subtracted, so the gradients of its maxima cancel."""
+        assert node.call is not None
+        target = node.call.target
+        if target not in (*_MAXIMA, *_LOG_SUMS) or not node.args or result is not node.results[0]:
+            raise NoMatch(f"{callable_name(target)} has no expansion")
+        x, axis = [*node.args, node.kwargs.get("dim")][:2]
+        if target in _MAXIMA:
+            self._are_held.add(is_held)
+            x = source.args[0] if (source := self._made_by(x, _DETACHMENTS)) else x
+        if len(self._are_held) > 1:
+            raise NoMatch("only some of its maxima are detached")
+        term = self._along_keys(x, axis if type(axis) in (tuple, list) else [axis], position)
+        peak = self._total(ops.OPS["maximum"], term)
+        return peak if target in _MAXIMA else self._log_sum(term, peak)
+
+    def _log_sum(self, term: ir.Term, peak: ir.Term) -> ir.Term:
+        def do(name: str, *operands: ir.Term) -> ir.Term:
+            return self.terms.compute(ops.OPS[name], operands, term.dtype)
+
+        mass = self._total(ops.OPS["add"], do("exp", do("subtract", term, peak)))
+        return do("add", peak, do("log", mass))
 
     # Subscripts
 
@@ -202,6 +250,11 @@ class Elements:
         is_negative = self.terms.compute(ops.OPS["less"], [term, zero], ir.BOOL)
         wrapped = do(ops.WHERE, [is_negative, do(ops.OPS["add"], [term, count]), term])
         return self.terms.as_size(do(ops.CLIP, [wrapped, zero, last]), 0, length - 1)
+
+
+def _is_peak(node: Node) -> bool:
+    is_reduced = any(part.op is ops.REDUCE for part in expansion_of(node))
+    return is_reduced and node.call is not None and node.call.target in _MAXIMA
 
 
 def _is_integer(item: Any) -> bool:

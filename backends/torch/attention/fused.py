@@ -11,13 +11,20 @@ import torch
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.torch.attention.problem import Operand, Problem
-from framefuse.backends.torch.groups import is_tensor, needs_gradient, packed, symbols_among
+from framefuse.backends.torch.groups import (
+    is_plain_tensor,
+    is_tensor,
+    needs_gradient,
+    packed,
+    symbols_among,
+)
 from framefuse.backends.torch.kernels import Computation, Declined
 from framefuse.backends.torch.launch import launcher
 from framefuse.backends.triton.attention.backward import Saved
 from framefuse.backends.triton.attention.blocks import head_block, itemsize_of
 from framefuse.backends.triton.attention.inlining import NoMatch
 from framefuse.backends.triton.attention.pattern import Attention
+from framefuse.backends.triton.attention.softmax import totals_in
 from framefuse.backends.triton.attention.template import Place, as_plan
 from framefuse.backends.triton.backend import compile_plan
 from framefuse.graph import sizes
@@ -28,6 +35,7 @@ from framefuse.runtime.config import config
 from framefuse.runtime.errors import warn_once
 
 Function = Callable[..., Any]
+Casting = tuple[str, torch.dtype, bool]  # the arguments of `autocast` in the forward pass
 
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
@@ -45,13 +53,13 @@ class FusedAttention:
         for value in group.inputs:
             if not isinstance(value.type, ScalarType) and not _is_plain(value, kind.place):
                 raise NoMatch("it uses something other than numbers and tensors on its device")
-        if template.scores not in ir.walk_terms([template.logits]):
-            raise NoMatch("the weights do not depend on the scores")
+        if totals_in(template.logits) != [template.scores]:
+            raise NoMatch("the logits do not come from the scores alone")
 
         conditions = [*problem.elements.conditions]
         saved: list[Value] = []
         if self._is_recorded:
-            itemsize = itemsize_of(template.query)
+            itemsize = itemsize_of(template.operands[0])
             widths = template.depth.extent, template.columns.extent
             conditions += [sizes.at_most(n, head_block(n, itemsize)) for n in widths]
             shape = len(Saved._fields), *(axis.extent for axis in (*template.batch, template.rows))
@@ -64,7 +72,9 @@ class FusedAttention:
         optional = (saved and saved[0]) or None, problem.lse, problem.peak
         arrays = [value and problem.elements.parameter(value) for value in optional]
         kernels = template.forward(self._place(problem.result), *arrays)
-        used = [size for value in (*group.inputs, *self._outputs) for size in _sizes(value)]
+        used: list[Any] = [
+            size for value in (*group.inputs, *self._outputs) for size in _sizes(value)
+        ]
         used += [*self._conditions, *(symbol for kernel in kernels for symbol in kernel.symbols)]
         self.symbols = symbols_among(used)
         self._kernels = kernels
@@ -135,7 +145,7 @@ class FusedAttention:
             elements.load(result.value, result.position),
             elements.parameter(saved),
             elements.load(upstream, result.position),
-            of_lse and elements.load(of_lse, problem.template.row),
+            elements.load(of_lse, problem.template.row) if of_lse else None,
             [*map(self._place, gradients)],
             {
                 term: Place(elements.parameter(tables[value]), position)
@@ -174,11 +184,15 @@ class FusedAttention:
     # Gradients
 
     def gradients(
-        self, arguments: list[Any], outputs: Sequence[Any] | None, upstream: Sequence[Any]
+        self,
+        arguments: list[Any],
+        outputs: Sequence[Any] | None,
+        upstream: Sequence[Any],
+        casting: Casting,
     ) -> list[Any]:
         """One or None for each argument. `outputs` are the result and what was saved with it."""
         found = None
-        if not torch.is_grad_enabled() and all(map(_has_memory, upstream)):
+        if not torch.is_grad_enabled() and all(map(is_plain_tensor, upstream)):
             outputs = outputs or self._forward(*arguments)
             result, given = outputs[0], upstream[0]
             if given.stride() != result.stride():
@@ -186,7 +200,7 @@ class FusedAttention:
             of_lse = [upstream[1].contiguous()] if self._problem.lse else []
             found = self._backward(*arguments, result, outputs[-1], given.detach(), *of_lse)
         if found is None:
-            return self._by_autograd(arguments, upstream)
+            return self._by_autograd(arguments, upstream, casting)
         gradients: list[Any] = [None] * len(arguments)
         for value, gradient in zip(self._sources, found):
             position = len(self.symbols) + self._problem.group.inputs.index(value)
@@ -195,10 +209,12 @@ class FusedAttention:
                 gradients[position] = gradient if earlier is None else earlier + gradient
         return gradients
 
-    def _by_autograd(self, arguments: list[Any], upstream: Sequence[Any]) -> list[Any]:
+    def _by_autograd(
+        self, arguments: list[Any], upstream: Sequence[Any], casting: Casting
+    ) -> list[Any]:
         is_recorded = torch.is_grad_enabled()
         wanted = [k for k, each in enumerate(arguments) if getattr(each, "requires_grad", False)]
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.autocast(*casting):
             for k in wanted:  # through a view of its own, it gets no gradient by way of another
                 arguments[k] = arguments[k].view_as(arguments[k])
             pairs = [pair for pair in zip(self._by_torch(arguments), upstream) if pair[0].grad_fn]
@@ -227,6 +243,12 @@ class _Recorded(torch.autograd.Function):
         context.numbers = [None if k in tensors else each for k, each in enumerate(arguments)]
         context.version, context.witness = result._version, result.detach()
         context.witness.data = result.new_empty(0)  # it shares only the count of changes
+        device = result.device.type
+        context.casting = (
+            device,
+            torch.get_autocast_dtype(device),
+            torch.is_autocast_enabled(device),
+        )
         if attention.has_peak:
             context.mark_non_differentiable(outputs[-2])
         return outputs[:-1]
@@ -238,7 +260,11 @@ class _Recorded(torch.autograd.Function):
         for position, tensor in zip(context.places, tensors):
             arguments[position] = tensor
         outputs = (result, saved) if context.witness._version == context.version else None
-        return None, None, *context.attention.gradients(arguments, outputs, upstream)
+        return (
+            None,
+            None,
+            *context.attention.gradients(arguments, outputs, upstream, context.casting),
+        )
 
 
 def _summed(gradient: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
@@ -262,10 +288,6 @@ def _is_plain(value: Value, place: torch.device) -> bool:
     return value.type.dtype.kind != "c" and (
         value.type.element.is_floating_point == (value.type.dtype.kind == "f")
     )
-
-
-def _has_memory(tensor: Any) -> bool:
-    return type(tensor) is torch.Tensor and torch._C._has_storage(tensor)
 
 
 def _decline(*operands: Any) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable
 import attrs
 import torch
 
+from framefuse.backends.torch.attention.chains import Finder, outcomes, product_of
 from framefuse.backends.torch.attention.fused import FusedAttention
 from framefuse.backends.torch.attention.problem import Problem, flex_key, flex_problem
-from framefuse.backends.torch.attention.written import Finder, product_of, written_problem
+from framefuse.backends.torch.attention.written import written_problem
 from framefuse.backends.torch.groups import Group, is_tensor
 from framefuse.backends.triton.attention.inlining import NoMatch
 from framefuse.graph import ops
@@ -58,11 +59,11 @@ class Fuser:
         elif product_of(node) and (chain := self._finder.chain(region, node)):
             if node.result.type.element is torch.float32 and _allows_tf32():
                 raise NoMatch("torch's products are faster where they may use TF32")
-            group = Group(self._finder.with_masks(region, chain), [*chain[-1].results])
+            group = Group(self._finder.with_masks(region, chain), [*outcomes(chain[-1])])
             before = region.nodes[: region.nodes.index(node)]
             if group.is_recorded and any(self._finder.is_changed(v, before) for v in group.inputs):
                 raise NoMatch("an operand is changed before the backward pass")
-            self._replace(region, group, group.key(), lambda: written_problem(group, node, library))
+            self._replace(region, group, group.key(), lambda: written_problem(group, library))
 
     def _replace(
         self, region: Region, group: Group, key: Hashable, problem: Callable[[], Problem]
@@ -70,7 +71,7 @@ class Fuser:
         last, users = group.nodes[-1], self._finder.users
         function = self._known.get(key)
         if function is None:
-            library = self._libraries[last.results[0].type.device]
+            library = self._libraries[group.device]
             function = FusedAttention(problem(), library, f"attention in {self._name}")
         hidden = {value for node in group.nodes for value in node.results}
         binders = [*map(self._binders.get, function.symbols)]
@@ -80,15 +81,16 @@ class Fuser:
             function.compile()
             self._known[key] = function
             stats.bump("kernels")
-        call = Call(function, tuple((position,) for position in range(len(last.results))))
+        call = Call(function, tuple((position,) for position in range(len(group.outputs))))
         args = (*function.symbols, *group.inputs)
         fused = attrs.evolve(last, op=ops.CALL, args=args, kwargs={}, call=call)
+        fused.results = (*group.outputs,)
         for value in (*group.inputs, *(last.on_error.operands() if last.on_error else ())):
             users[value].add(fused)
         region.nodes[region.nodes.index(last)] = fused
         gone = {last}
         for node in reversed(group.nodes[:-1]):
-            if all(users[value] <= gone for value in node.results):
+            if all(users[value] <= gone or value in group.outputs for value in node.results):
                 gone.add(node)
         for each in users.values():
             each -= gone

@@ -73,7 +73,7 @@ def flex_problem(node: Node, library: str) -> Problem:
     )
     elements = Elements(calls, library, keys)
     terms, loads = elements.terms, [elements.load(x.value, x.position) for x in operands]
-    scores = sum_of_products(terms, *loads[:2], depth)
+    scores = sum_of_products(terms, loads[0], loads[1], depth)
     scores.symbols |= {rows.index, keys.index}  # even if there is only one of them
     scale, lowest = (terms.constant(scores.dtype.type(n)) for n in (flex.scale, -math.inf))
     point = [terms.compute(ops.OPS["multiply"], (scores, scale), scores.dtype)]
@@ -90,11 +90,11 @@ def flex_problem(node: Node, library: str) -> Problem:
         terms,
         (batch, heads),
         *(rows, keys, depth, columns),
-        *loads,
+        loads,
         scores=scores,
         logits=logits,
         is_safe=True,
-        sees_biases=False,
+        guesses=False,
     )
     results = iter(node.results)
     result = Operand(next(results), (batch, heads, rows, columns))

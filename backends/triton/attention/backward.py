@@ -12,7 +12,8 @@ import attrs
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton.attention.blocks import LOG2_E, BlockWriter, Shape, Shapes, stage_of
-from framefuse.backends.triton.attention.pattern import Attention, unscaled
+from framefuse.backends.triton.attention.pattern import Attention
+from framefuse.backends.triton.attention.softmax import unscaled
 from framefuse.backends.triton.render import store_text
 from framefuse.backends.triton.tiling import Nest, Tile, Tuning
 from framefuse.graph.ops import OPS

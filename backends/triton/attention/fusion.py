@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -57,16 +58,23 @@ class _Fuser:
         members.sort(key=region.nodes.index)
         *earlier, last = members
         hidden = self._bases([array for node in earlier for array in _kernel(node).writes])
+        by_row = self._shared_rows(members)
+        hidden -= self._bases([store.array for store in by_row])
         composition = Composition(self._memory, scores)
-        stored = [composition.absorb(_kernel(node)) for node in members][-1]
+        *absorbed, stored = [composition.absorb(_kernel(node)) for node in members]
         if any(definition.axes != _kernel(last).axes for definition in stored):
             raise NoMatch("the result is not stored once for each element")
         attention = recognise(composition, _kernel(last).axes, composition.stores(stored))
-        self._check_order(region, members)
+        if by_row:
+            self._check_stored_once(by_row, members)
+            extras = [each for made in absorbed for each in made if each.store in by_row]
+            stores = composition.stores(stored) + composition.stores(extras, attention.row)
+            attention = recognise(composition, attention.axes, stores)
+        self._check_order(region, members, [store.array for store in by_row])
         self._check_memory(attention, hidden, members)
         masking = Masking(attention, composition.terms)
-        attention, before = masking.with_skipping(), masking.kernels
-        self._replace(region, self._users_of(hidden) | {*members}, last, before, attention)
+        attention = masking.with_skipping()
+        self._replace(region, self._users_of(hidden) | {*members}, last, masking.kernels, attention)
         stats.bump("kernels", 1 - len(members))
         log("fusion", "%s: %d kernels are fused as attention", last.location, len(members))
 
@@ -79,18 +87,29 @@ class _Fuser:
 
     def _chain(self, region: Region, start: Node) -> list[Node] | None:
         """The kernels that follow from `start`, up to a second product or soon after it, such
-        that nothing else uses what they pass between them."""
-        members, made = [start], self._bases(_kernel(start).writes)
+        that nothing else uses what they pass between them, or failing that only `_shared_rows`."""
+        members, made, found = [start], self._bases(_kernel(start).writes), None
         for node in region.nodes[region.nodes.index(start) + 1 :]:
-            if node.op is KERNEL and not made.isdisjoint(self._bases(_kernel(node).arrays)):
+            is_plain = node.op is KERNEL and type(_kernel(node)) is ir.Kernel
+            if is_plain and not made.isdisjoint(self._bases(_kernel(node).arrays)):
                 members.append(node)
                 products = sum(product_loop(_kernel(member)) is not None for member in members)
                 if products > 2 or len(members) > _MOST_KERNELS:
                     break
                 if products == 2 and self._is_private(made, members):
                     return members
+                rows = self._bases([store.array for store in self._shared_rows(members)])
+                if products == 2 and not found and self._is_private(made - rows, members):
+                    found = [*members]
                 made |= self._bases(_kernel(node).writes)
-        return None
+        return found
+
+    def _shared_rows(self, members: Sequence[Node]) -> list[ir.Store]:
+        """Stores of a number for each row, such as its log-sum-exp, that other code uses."""
+        kernels = [_kernel(node) for node in members[:-1]]
+        softmaxes = (k for k in kernels if len(k.statements) > len(k.body) and not product_loop(k))
+        stores = (s for kernel in softmaxes for s in kernel.body if isinstance(s, ir.Store))
+        return [s for s in stores if not self._is_private(self._bases([s.array]), members)]
 
     def _masks(self, region: Region, members: Sequence[Node]) -> list[Node]:
         """Earlier kernels that blow small arrays up into large ones, only for these to read."""
@@ -106,8 +125,9 @@ class _Fuser:
         earlier = region.nodes[: region.nodes.index(members[-1])]
         return [node for node in earlier if node.op is KERNEL and is_mask(node)]
 
-    def _check_order(self, region: Region, members: Sequence[Node]) -> None:
-        """The members can all wait for the last, if nothing changes what they read."""
+    def _check_order(self, region: Region, members: Sequence[Node], late: list[Value]) -> None:
+        """The members can all wait for the last, if nothing changes what they read, and nothing
+        uses the arrays that are then written `late`."""
         read: list[Value] = []
         for node in region.nodes[region.nodes.index(members[0]) : region.nodes.index(members[-1])]:
             if node in members:
@@ -117,6 +137,14 @@ class _Fuser:
             is_barrier = node.op.kind is ops.Kind.CONTROL or (node.call and node.call.effect)
             if is_barrier or any(self._memory.may_alias(a, b) for a in written for b in read):
                 raise NoMatch("something in between may change its operands")
+            if any(self._memory.may_alias(a, b) for a in self._bases([*uses(node)]) for b in late):
+                raise NoMatch("something in between uses what it stores")
+
+    def _check_stored_once(self, stores: list[ir.Store], members: list[Node]) -> None:
+        every = [s for node in members for s in _kernel(node).statements if isinstance(s, ir.Store)]
+        for one, other in itertools.product(stores, every):
+            if one is not other and self._memory.may_alias(one.array, other.array):
+                raise NoMatch("the totals of the rows are overwritten")
 
     def _check_memory(self, attention: ir.Kernel, hidden: set[Value], members: list[Node]) -> None:
         memory = self._memory

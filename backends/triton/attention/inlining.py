@@ -71,16 +71,21 @@ class Composition:
                         self._loops[statement] = run, before
         return made
 
-    def stores(self, definitions: list[Definition]) -> list[ir.Store]:
-        """The stores again, in terms of what the first kernel had to start from."""
+    def stores(
+        self, definitions: list[Definition], axes: tuple[ir.Axis, ...] | None = None
+    ) -> list[ir.Store]:
+        """The stores again, in terms of what the first kernel had to start from, on these axes."""
         stores = []
         for each in definitions:
             if each.store.terms != (each.store.value,) or each.store.combine is not None:
                 raise NoMatch("the result is stored in part")
-            value = _Inliner(self, each.before, {})(each.store.value)
-            stores.append(
-                attrs.evolve(each.store, value=self.terms.cast(value, each.store.value.dtype))
-            )
+            if axes and [a.extent for a in axes] != [a.extent for a in each.axes]:
+                raise NoMatch("the totals of the rows are rearranged")
+            moved = {old.index: new.index for old, new in zip(each.axes, axes or ())}
+            inliner = _Inliner(self, each.before, moved)
+            value = self.terms.cast(inliner(each.store.value), each.store.value.dtype)
+            index = tuple(map(inliner.size, each.store.index))
+            stores.append(attrs.evolve(each.store, index=index, value=value))
         return stores
 
     def element(self, definition: Definition, array: Value, index: tuple[Size, ...]) -> ir.Term:

@@ -6,7 +6,8 @@ import math
 
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.triton.attention.blocks import LOG2_E, BlockWriter, Shape, Shapes, stage_of
-from framefuse.backends.triton.attention.pattern import Attention, unscaled
+from framefuse.backends.triton.attention.pattern import Attention
+from framefuse.backends.triton.attention.softmax import unscaled
 from framefuse.backends.triton.tiling import Nest, Tile, Tuning
 from framefuse.graph import sizes
 from framefuse.graph.ops import OPS
@@ -106,10 +107,12 @@ class AttentionWriter(BlockWriter):
         (top,) = self._fold(kernel.peak, ["logits"], self._visited)
         self._line(f"top = float_maximum(peak, {top} * {self._number(scale or 1)})")
         self._line(f"shift = tl.where(top == {self._number(-math.inf)}, {self._number(0)}, top)")
-        exp = f"quick_exp2(({{}}) * {LOG2_E})" if kernel.is_half else "libdevice.exp({})"
+        rate = kernel.rate * (LOG2_E if kernel.is_half else 1)
+        exp = "quick_exp2" if kernel.is_half else "libdevice.exp"
+        exp += "({})" if rate == 1 else f"(({{}}) * {self._number(rate)})"
         if scale:
-            slope = self._number(scale * LOG2_E)
-            self._line(f"weights = quick_exp2(tl.fma(logits, {slope}, shift * {-LOG2_E}))")
+            slope, drop = self._number(scale * rate), self._number(-rate)
+            self._line(f"weights = quick_exp2(tl.fma(logits, {slope}, shift * {drop}))")
         else:
             self._line(f"weights = {exp.format('logits - shift')}")
         self._line(f"fade = {exp.format('peak - shift')}")
@@ -118,15 +121,7 @@ class AttentionWriter(BlockWriter):
         self._line("peak = top")
 
     def _finish(self) -> None:
-        kernel, dtype = self._kernel, self._total
-        if not kernel.is_safe:  # NaN in a row that is wholly masked, as in the library
-            self._line("mass += peak - peak")
-            self._line(f"mixed += {self._cast('(peak - peak)', self._dtype, dtype)}")
+        kernel = self._kernel
         self._set(kernel.peak, "peak")
-        if kernel.mass is not None:
-            self._set(kernel.mass, self._cast("mass", self._dtype, kernel.mass.value.dtype))
-        mixed = "mixed"
-        for step in kernel.scaling:
-            factor = self._cast(self._term(step.operands[1]).text, step.dtype, dtype)
-            mixed = self._name(self._combined(step.op, mixed, factor, dtype))
-        self._set(kernel.mixed, mixed, *self._columns.tiles)
+        self._set(kernel.mass, "mass")
+        self._set(kernel.mixed, "mixed", *self._columns.tiles)

@@ -31,7 +31,7 @@ class Place(NamedTuple):
     """An element of an array. One of uint16 holds bfloat16."""
 
     array: Value
-    index: tuple[Size, ...]
+    position: tuple[Size, ...]
 
 
 def axis_of(extent: Size) -> ir.Axis:
@@ -46,7 +46,10 @@ def sum_of_products(terms: Terms, left: ir.Term, right: ir.Term, along: ir.Axis)
 
 @attrs.frozen(eq=False, slots=False)
 class Template:
-    """The fields are those of `Attention` and of `Masking`."""
+    """The fields are those of `Attention` and of `Masking`.
+
+    is_safe: a row that is wholly masked gives 0, not NaN.
+    """
 
     terms: Terms
     batch: tuple[ir.Axis, ...]
@@ -54,13 +57,11 @@ class Template:
     keys: ir.Axis
     depth: ir.Axis
     columns: ir.Axis
-    query: ir.Term
-    key: ir.Term
-    value: ir.Term
+    operands: Sequence[ir.Term]  # the queries, keys and values
     scores: ir.Total
     logits: ir.Term
     is_safe: bool
-    sees_biases: bool
+    guesses: bool
 
     @property
     def row(self) -> tuple[Size, ...]:
@@ -71,8 +72,9 @@ class Template:
     ) -> list[ir.Kernel]:
         """`saved` has a first axis for the fields of `Saved`. Those three are indexed by `row`."""
         bare = self._bare
-        assert bare.mass is not None
         top, mass = self._total(bare.peak), self._total(bare.mass)
+        if not self.is_safe:
+            mass = self._do("add", mass, self._do("subtract", top, top))
         zero, one, lowest = map(self._number, (0, 1, -math.inf))
         divisor = self._choose(mass, zero, one)
         mixed = self._total(bare.mixed, self.columns)
@@ -112,7 +114,7 @@ class Template:
         `skipping` is that of the last of the forward kernels. `learned` has parts of the logits,
         and where the gradient of each is to be added up.
         """
-        terms = self.terms
+        terms, (query, key, _) = self.terms, self.operands
         fields = Saved(*(terms.load(saved, (k, *self.row)) for k in range(len(Saved._fields))))
         pull = ir.Total(ir.Reduce(OPS["add"], self.logits), self.scores.symbols)
         unmasked = skipping.unmasked if skipping else self.logits
@@ -132,8 +134,8 @@ class Template:
         sums = [
             sum_of_products(terms, *factors)
             for factors in [
-                (slopes[1], self.key, self.keys),
-                (slopes[1], self.query, self.rows),
+                (slopes[1], key, self.keys),
+                (slopes[1], query, self.rows),
                 (self.logits, upstream, self.rows),
             ]
         ]
@@ -167,6 +169,7 @@ class Template:
     @functools.cached_property
     def _bare(self) -> Attention:
         """With no stores."""
+        query, key, value = self.operands
         peak = ir.Reduce(OPS["maximum"], self.logits)
         weights = self._do("exp", self._do("subtract", self.logits, self._total(peak)))
         return Attention(
@@ -176,16 +179,14 @@ class Template:
             columns=self.columns,
             keys=self.keys,
             depth=self.depth,
-            query=self.query,
-            key=self.key,
-            value=self.value,
+            query=query,
+            key=key,
+            value=value,
             scores=self.scores.reduce,
             peak=peak,
             mass=ir.Reduce(OPS["add"], weights),
-            mixed=sum_of_products(self.terms, weights, self.value, self.keys).reduce,
-            scaling=(),
-            is_half=itemsize_of(self.query) == 2,
-            is_safe=self.is_safe,
+            mixed=sum_of_products(self.terms, weights, value, self.keys).reduce,
+            is_half=itemsize_of(query) == 2,
         )
 
     def _with(
@@ -201,7 +202,7 @@ class Template:
         return ir.Kernel(axes, (ir.Store(array, (*(a.index for a in axes),), self._number(0)),))
 
     def _masking(self, kernel: Attention) -> Masking:
-        return Masking(kernel, self.terms, sees_biases=self.sees_biases)
+        return Masking(kernel, self.terms, guesses=self.guesses)
 
     def _total(self, reduce: ir.Reduce, *more: ir.Axis) -> ir.Term:
         return ir.Total(reduce, [axis.index for axis in (*self.batch, self.rows, *more)])

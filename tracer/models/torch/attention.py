@@ -129,9 +129,8 @@ def _modification(
     cx: Context, point: Sequence[Variable], ends: Sequence[Variable]
 ) -> tuple[Graph, list[Node]]:
     """The graph of `FlexAttention.modification`, and the nodes that it has copies of."""
-    given, (changed, kept) = (
-        [getattr(cx.resolve(v), "value", v) for v in vs] for vs in (point, ends)
-    )
+    values: list[Any] = [getattr(cx.resolve(v), "value", v) for v in (*point, *ends)]
+    *given, changed, kept = values
     nodes = cx.builder.nodes
     start = next((k for k, node in enumerate(nodes) if [*node.results] == given), None)
     if start is None or any(node.call is None for node in nodes[start:]):
@@ -204,13 +203,13 @@ def _check_block_mask(cx: Context, mask: Variable, query: TensorType, key: Tenso
     device, suits_any = found = cx.inputs.example(facts)
     cx.inputs.guard(Equals(facts, found))
     lengths = Attribute(mask.source, "seq_lengths")
-    pairs = (
+    pairs: list[tuple[Any, sizes.Size]] = (
         [] if suits_any else [(Item(lengths, 0), query.shape[2]), (Item(lengths, 1), key.shape[2])]
     )
     if key.shape[0] == 1 != query.shape[0]:
         pairs.append(
             (Applied(_batch, mask.source, label=f"{mask.source}.shape[0]"), query.shape[0])
-        )  # type: ignore[arg-type]
+        )
     for source, length in pairs:
         symbol = cx.inputs.shapes.symbol(source, cx.inputs.example(source))
         _require(cx.builder.decide(sizes.equal(symbol, length)))

@@ -69,6 +69,15 @@ def test_a_number_stored_under_a_mask_of_the_last_axes_is_fused():
     check(causal, TABLE.reshape(12, 10, 10), ~np.tri(10, dtype=bool), kernels=1, library_calls=0)
 
 
+def test_the_data_may_decide_the_number_of_parts():
+    def groups(x):
+        left, right = np.array_split(x, np.array([-4]), axis=-1)
+        cuts = np.flatnonzero(x[:, 0] > 0)
+        return [part.sum() for part in np.split(left, cuts[::-1])], np.split(right, cuts)
+
+    check(groups, TABLE, library_calls=0)
+
+
 def solve_each(matrices, right):
     solutions = np.zeros((len(matrices), 3))
     for k, matrix in enumerate(matrices):

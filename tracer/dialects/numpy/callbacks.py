@@ -1,4 +1,4 @@
-"""NumPy's functions that call the user's code, written in Python for the tracer to inline.
+"""NumPy's functions that call the user's code or make a list, in Python for the tracer to inline.
 
 They are real functions too: after a graph break the interpreter finishes them. Whatever they do not
 cover goes to NumPy's own function, through `by_numpy`.
@@ -105,6 +105,28 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> An
     return result
 
 
+def _parts(function: Any, ary: Any, cuts: Any, axis: Any) -> Any:
+    """Their number may depend on the data, if an array says where to cut."""
+    if not (_is_plain(cuts) and cuts.ndim == 1 and cuts.dtype.kind == "i" and _is_plain(ary)):
+        return by_numpy(function, ary, cuts, axis)
+    if type(axis) is not int or not -ary.ndim <= axis < ary.ndim:
+        return by_numpy(function, ary, cuts, axis)
+    before, parts = (slice(None),) * (axis % ary.ndim), []
+    for k in range(len(cuts) + 1):
+        start = int(cuts[k - 1]) if k > 0 else 0
+        stop = int(cuts[k]) if k < len(cuts) else ary.shape[axis]
+        parts.append(ary[(*before, slice(start, stop))])
+    return parts
+
+
+def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
+    return _parts(np.split, ary, indices_or_sections, axis)
+
+
+def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
+    return _parts(np.array_split, ary, indices_or_sections, axis)
+
+
 def call_vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A loop over the elements, which the function receives as Python numbers."""
     function, otypes = self.pyfunc, self.otypes
@@ -148,6 +170,8 @@ POLYFILLS: dict[Any, Callable[..., Any]] = {
     np.apply_along_axis: apply_along_axis,
     np.apply_over_axes: apply_over_axes,
     np.piecewise: piecewise,
+    np.split: split,
+    np.array_split: array_split,
     np.vectorize.__init__: np.vectorize.__init__,  # traced as it is, not called as NumPy's
     np.vectorize.__call__: call_vectorized,
 }

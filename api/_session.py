@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -154,9 +155,11 @@ class _Session:
             self.cache.add(Entry(trace.guards, trace.sources, trace.graph.replay, exits, idle=True))
             return
         examples = [source.fetch(self.function, self.args) for source in trace.sources]
-        is_idle = not self.settings.fullgraph and _worth.is_slight(
-            trace.graph, has_breaks=bool(breaks) or self.function is None
-        )
+        is_slight = _worth.is_slight(trace.graph, has_breaks=bool(breaks) or self.function is None)
+        is_mostly_small = (
+            trace.recurs_on_data and work < math.inf
+        )  # as most levels of a recursion are
+        is_idle = not self.settings.fullgraph and (is_slight or is_mostly_small)
         stats.bump("graphs")
 
         def build() -> Entry:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Node, Region, Value, size_of
@@ -80,6 +81,9 @@ def _saved_by_call(node: Node) -> float:
         return _PYTHON_NUMBER if is_python else _NUMPY_SCALAR
     if isinstance(node.call.target, Recipe):
         return _BUILDING_OBJECTS
+    if node.call.target is operator.getitem and kinds[0] == ObjectType():
+        if ObjectType() not in kinds[2:]:
+            return 0  # a row of a table, which native code reads itself
     is_by_key = getattr(node.call.target, "__objclass__", None) in (dict, set)
     makes_object = any(isinstance(result.type, ObjectType) for result in node.results)
     return _CALLBACK if makes_object or (is_by_key and str not in map(type, node.args)) else 0

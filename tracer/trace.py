@@ -45,6 +45,7 @@ class Trace:
     exits: list[Exit]
     has_landings: bool = False
     has_counted_loops: bool = False  # rolled or not
+    recurs_on_data: bool = False  # it is of a function that calls itself to a depth not known
 
 
 def trace_call(
@@ -120,11 +121,12 @@ def _trace(
             cx.begin_step(Path([], cx.regions.end_of(cx.regions.body)))
             started = cx.path.frames = start(cx)
             cx.frames_given = sum(not frame.is_ours for frame in started)
+            recurs = started[0].program.recurs_on_data
             Explorer(cx).explore(cx.path)
             if cx.breaks and cx.shortcuts:
                 raise Restart(cx.shortcuts.popitem()[0], cx.breaks[0].why)
             given.guard_rows_apart(cx)
-            return _finish(name, cx)
+            return attrs.evolve(_finish(name, cx), recurs_on_data=recurs)
         except Restart as restart:
             if restart.culprit in opaque or len(opaque) >= _MOST_RESTARTS:
                 raise OverBudget(f"a call cannot be inlined, since {restart.why}") from None

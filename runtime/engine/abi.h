@@ -115,6 +115,8 @@ typedef struct {
     int64_t (*length)(ff_frame *, ff_cell *); /* of a list whose `data` is NULL */
     int (*open_stream)(ff_frame *, ff_stream *, ff_cell *owner);
     int (*open_store)(ff_frame *, ff_store *, ff_cell *target); /* if not zero, return at once */
+    ff_cell *(*row)(ff_frame *, ff_cell *, int64_t index, int format); /* a list in a list */
+    int (*poke)(ff_frame *, ff_cell *, int64_t index, ff_number); /* 1 once it is stored */
 } ff_engine_table;
 
 typedef int (*ff_entry)(const ff_engine_table *, ff_frame *, const ff_word *inputs, ff_store *,

@@ -178,6 +178,8 @@ int64_t cell_bytes(const ff_cell *cell);
 int lists_init(void);
 ff_list *list_open(ff_frame *frame, ff_cell *cell, int width);
 const ff_number *list_peek(ff_frame *frame, ff_cell *cell, int width, int64_t index, ff_number *room);
+ff_cell *list_row(ff_frame *frame, ff_cell *cell, int64_t index, int format);
+int list_poke(ff_frame *frame, ff_cell *cell, int64_t index, ff_number number);
 int64_t list_length(ff_frame *frame, ff_cell *cell);
 int list_spill(ff_cell *cell);
 

@@ -19,6 +19,8 @@ static const ff_engine_table ENGINE = {
     .open_list = list_open,
     .peek = list_peek,
     .length = list_length,
+    .row = list_row,
+    .poke = list_poke,
     .open_stream = stream_open,
     .open_store = store_open,
 };

@@ -124,7 +124,8 @@ ff_list *list_open(ff_frame *frame, ff_cell *cell, int width)
     return list;
 }
 
-const ff_number *list_peek(ff_frame *frame, ff_cell *cell, int width, int64_t index, ff_number *room)
+/* Where a list that has not been adopted keeps an item, or NULL. */
+static PyObject **place_of(ff_frame *frame, ff_cell *cell, int64_t index)
 {
     PyObject *object = cell->object;
     hold_gil(frame);
@@ -132,11 +133,43 @@ const ff_number *list_peek(ff_frame *frame, ff_cell *cell, int width, int64_t in
         return NULL;
     index += index < 0 ? PyList_GET_SIZE(object) : 0;
     bool is_there = index >= 0 && index < PyList_GET_SIZE(object);
-    if (!is_there || !unbox_item(PyList_GET_ITEM(object, index), width, room))
+    return is_there ? &((PyListObject *)object)->ob_item[index] : NULL;
+}
+
+const ff_number *list_peek(ff_frame *frame, ff_cell *cell, int width, int64_t index, ff_number *room)
+{
+    PyObject **place = place_of(frame, cell, index);
+    if (!place || !unbox_item(*place, width, room))
         return NULL;
-    if (Py_REFCNT(object) == 1)
+    if (Py_REFCNT(cell->object) == 1)
         list_open(frame, cell, width);
     return room;
+}
+
+ff_cell *list_row(ff_frame *frame, ff_cell *cell, int64_t index, int format)
+{
+    PyObject **place = place_of(frame, cell, index);
+    if (!place || !PyList_CheckExact(*place))
+        return NULL;
+    ff_cell *row = cell_new(frame, &frame->function->formats[format]);
+    row->object = Py_NewRef(*place);
+    return row;
+}
+
+/* Only over another number, whose release runs no Python code. */
+int list_poke(ff_frame *frame, ff_cell *cell, int64_t index, ff_number number)
+{
+    ff_number old;
+    PyObject **place = place_of(frame, cell, index);
+    if (!place || !unbox_number(*place, &old))
+        return 0;
+    PyObject *boxed = box_item(&number, 0);
+    if (!boxed) {
+        PyErr_Clear();
+        return 0;
+    }
+    Py_SETREF(*place, boxed);
+    return 1;
 }
 
 int64_t list_length(ff_frame *frame, ff_cell *cell)

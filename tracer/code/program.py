@@ -40,6 +40,7 @@ class Program:
         self.free_names = tuple(map(free_name, code.co_freevars))
         own_cells = (name for name in code.co_cellvars if name not in code.co_varnames)
         self.slots = (*code.co_varnames, *own_cells, *self.free_names)  # in the frame's order
+        self.recurs_on_data = False  # as far as tracing has shown
         self.stand_ins: list[type] = []  # for the body of a class; guards hold them only weakly
         self._always_live = {
             *self.free_names,

@@ -70,6 +70,7 @@ def inline(
     if any(frame.program is program for frame in cx.path.frames) and isinstance(function, Object):
         cx.recursions[program].add(cx.forks)
         if len(cx.recursions[program]) > _MOST_RECURSIONS:
+            program.recurs_on_data = True
             raise Restart(program, "its recursion depends on the data")
     variables = _bind(cx, function, code, args, kwargs)
     variables.update(zip(program.free_names, closure(cx, function, code), strict=True))

@@ -64,6 +64,11 @@ def find(out: Writer, node: Node) -> Shortcut | None:
         is_typed = isinstance(node.result.type, ArrayType) and [*map(type, row)] in ([], [int])
         is_plain = is_typed and not args and is_real(node.result.type.dtype.type())
         return _to_array(out, listed, node.result) if is_plain else None
+    if target is operator.getitem and len(node.results) == 1 and all(map(is_index, args)):
+        if node.result.type == ObjectType():
+            return _read_row(out, listed, args[0], node.result)
+    if target is list.__setitem__ and is_index(args[0]) and is_real(args[1]):
+        return _replace(out, listed, *args)
     method = target.method if isinstance(target, Take) else target
     if (operation := _row(_WRITING, method)) and args:
         numbers = args[-1] if type(args[-1]) is tuple else args[-1:]
@@ -113,11 +118,30 @@ def _write(
     place = out.local("item", "ff_number *", locate).name
     with out.block(f"if (!FF_RARELY(!{place}))"):
         for field, number in enumerate(numbers):
-            kind = scalar_type(number)
-            assert kind is not None
-            members = f".{_member(kind)} = {out.scalar(number)}, .type = {_code(kind)}"
-            out.line(f"{place}[{field}] = (ff_number){{{members}}};")
+            out.line(f"{place}[{field}] = {_number(out, number)};")
         out.line(finish)
+        yield
+
+
+def _number(out: Writer, number: Any) -> str:
+    kind = scalar_type(number)
+    assert kind is not None
+    return f"(ff_number){{.{_member(kind)} = {out.scalar(number)}, .type = {_code(kind)}}}"
+
+
+@contextlib.contextmanager
+def _replace(out: Writer, listed: Value, index: Any, number: Any) -> Iterator[None]:
+    """Also in a list that others can see, such as a row of a table."""
+    operands = f"frame, {out.cell(listed)}, {out.scalar(index)}, {_number(out, number)}"
+    with out.block(f"if (!FF_RARELY(!ff_list_replace({operands})))"):
+        yield
+
+
+@contextlib.contextmanager
+def _read_row(out: Writer, table: Value, index: Any, row: Value) -> Iterator[None]:
+    operands = f"frame, {out.cell(table)}, {out.scalar(index)}, {out.program.sites.format(row)}"
+    cell = out.define_cell(row, f"ff_engine->row({operands})")
+    with out.block(f"if (!FF_RARELY(!{cell}))"):
         yield
 
 

@@ -26,6 +26,12 @@ FF_INLINE const ff_number *ff_list_read(ff_frame *frame, ff_cell *cell, int widt
   return ff_engine->peek(frame, cell, width, index, room);
 }
 
+FF_INLINE _Bool ff_list_replace(ff_frame *frame, ff_cell *cell, int64_t index, ff_number number) {
+  ff_number *item = ff_list_item(frame, cell, 0, index);
+  if (item) *item = number;
+  return item || ff_engine->poke(frame, cell, index, number);
+}
+
 FF_INLINE int64_t ff_list_length(ff_frame *frame, ff_cell *cell) {
   return cell->data ? ((ff_list *)cell->data)->length : ff_engine->length(frame, cell);
 }

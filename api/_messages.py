@@ -78,6 +78,11 @@ def position_of(frames: Sequence[FrameLayout]) -> Location:
     return Location(code.co_filename, frame.program.steps[frame.index].line, code.co_qualname)
 
 
+def users_line(place: Location) -> Location:
+    """Where `place` is in a library that was inlined, the user's call of that, if there is one."""
+    return next((at for at in (place, *_callers(place)) if is_users_file(at.filename)), place)
+
+
 def graph_break(departure: Departure, *, is_forbidden: bool = False) -> Note:
     cause = departure.cause
     assert cause is not None
@@ -144,10 +149,7 @@ def _recompile_remedy(reason: str) -> str:
 
 
 def _note(place: Location | None, event: str, cause: str, cost: str, remedy: str) -> Note:
-    """It leads with the user's own line, though `place` may be in a library that was inlined."""
-    innermost = place
-    if place is not None:
-        place = next((at for at in (place, *_callers(place)) if is_users_file(at.filename)), place)
+    innermost, place = place, place and users_line(place)
     lines = [event if place is None else f"{place}: {event}"]
     if place is not None and (source := linecache.getline(place.filename, place.line).strip()):
         lines.append(f"    {source}")

@@ -26,7 +26,7 @@ from framefuse.runtime.errors import FramefuseError
 # Their own frames gain nothing from compiling; the user's callbacks beneath them still do.
 _LIBRARIES = frozenset(
     "numpy scipy pandas matplotlib sklearn sympy torch cupy cupyx triton numba jax dask distributed"
-    " attr attrs bytecode IPython ipykernel _pytest pluggy".split()
+    " attr attrs bytecode IPython ipykernel _pytest pluggy setuptools _distutils_hack".split()
 )
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

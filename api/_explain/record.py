@@ -12,14 +12,15 @@ from typing import Any
 
 import attrs
 
-from framefuse._messages import GuardList, Note
+from framefuse._messages import GuardList, Note, users_line
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.backends.plan.planner import is_library_call
 from framefuse.backends.plan.printer import Listing
-from framefuse.graph.ir import Graph, Location, Node
+from framefuse.graph.ir import Graph, Location, Node, Region
 from framefuse.runtime import logs
 from framefuse.runtime.config import config
-from framefuse.runtime.guards import Guard, HasType, IsObject
+from framefuse.runtime.guards import Guard, HasType, IsArray, IsObject
+from framefuse.runtime.sources import ClassAttribute
 
 
 class Tier(enum.IntEnum):
@@ -31,6 +32,14 @@ class Tier(enum.IntEnum):
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
+
+
+class Subject(enum.IntEnum):
+    """Of a guard, in the order of interest to a reader."""
+
+    ARRAY = enum.auto()
+    VALUE = enum.auto()
+    CODE = enum.auto()
 
 
 @attrs.frozen
@@ -48,14 +57,14 @@ class CompiledGraph:
 
     plans: the graph after fusion, if the backend plans one; for tensors, each fused group's.
     grouped: for tensors, the graph with one call in place of each fused group.
-    guards: for the text of each, whether it only says that some code is still the same.
+    guards: the text of each, with what it is about.
     remarks: what kept it slower.
     """
 
     graph: Graph
     plans: list[Graph] = attrs.Factory(list)
     grouped: Graph | None = None
-    guards: dict[str, bool] = attrs.Factory(dict)
+    guards: dict[str, Subject] = attrs.Factory(dict)
     remarks: list[Note] = attrs.Factory(list)
     code: list[str] = attrs.Factory(list)
     stopwatches: list[Callable[[], Mapping[Node, tuple[float, int]]]] = attrs.Factory(list)
@@ -124,11 +133,11 @@ class Record:
             case "fusion", (Listing(graph=plan),):
                 compiled.plans.append(plan)
             case "fusion", (Graph() as grouped,):
-                compiled.grouped = grouped
+                compiled.grouped = attrs.evolve(grouped, body=_as_it_stands(grouped.body))
             case "fusion", _:
                 _add(compiled.remarks, _note(message, args))
             case "guards", (GuardList(guards=guards),):
-                compiled.guards = {str(guard): _is_about_code(guard) for guard in guards}
+                compiled.guards = {str(guard): _subject(guard) for guard in guards}
             case "output_code", _:
                 compiled.code.append(_note(message, args).text)
             case "timings", _:
@@ -145,6 +154,7 @@ class Record:
 
         def mark(location: Location | None, tier: Tier) -> None:
             if location is not None:
+                location = users_line(location)
                 lines = found.setdefault(location.filename, {})
                 lines[location.line] = max(tier, lines.get(location.line, tier))
                 mark(location.caller, Tier.NATIVE)
@@ -170,10 +180,23 @@ def _note(message: object, args: tuple[object, ...]) -> Note:
     return Note(str(message) % args if args else str(message), location)
 
 
-def _is_about_code(guard: Guard) -> bool:
-    if isinstance(guard, IsObject):
-        return callable(guard.obj) or isinstance(guard.obj, ModuleType | CodeType)
-    return isinstance(guard, HasType) and guard.cls is FunctionType
+def _as_it_stands(region: Region) -> Region:
+    """A copy, since later passes put other calls in the place of the user's."""
+    nodes = (attrs.evolve(n, region=n.region and _as_it_stands(n.region)) for n in region.nodes)
+    return Region(region.params, list(nodes))
+
+
+def _subject(guard: Guard) -> Subject:
+    match guard:
+        case IsArray():
+            return Subject.ARRAY
+        case IsObject(obj=obj) if callable(obj) or isinstance(obj, ModuleType | CodeType):
+            return Subject.CODE
+        case IsObject(source=ClassAttribute()):
+            return Subject.CODE
+        case HasType(cls=cls) if cls is FunctionType:
+            return Subject.CODE
+    return Subject.VALUE
 
 
 def _add(notes: list[Note], note: Note) -> None:
@@ -189,4 +212,4 @@ def source_line(location: Location) -> str:
 def lines_of(step: Node) -> list[Location]:
     """The user's lines that have a part in a step, each once."""
     places = step.kwargs["locations"] if step.op is KERNEL else [step.location]
-    return list({(p.filename, p.line): p for p in places if p is not None}.values())
+    return list({(p.filename, p.line): p for p in map(users_line, filter(None, places))}.values())

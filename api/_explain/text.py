@@ -6,12 +6,12 @@ import os
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from framefuse._explain.record import CompiledGraph, Record, Timing, lines_of, source_line
+from framefuse._explain.record import CompiledGraph, Record, Subject, Timing, lines_of, source_line
 from framefuse._messages import Note
 from framefuse.backends.plan.kernel import Kernel, Loop
 from framefuse.backends.plan.ops import KERNEL
 from framefuse.graph import ops
-from framefuse.graph.ir import Location, Node
+from framefuse.graph.ir import Node
 from framefuse.graph.printer import Printer, callable_name
 from framefuse.runtime.config import config
 
@@ -92,10 +92,6 @@ def places(step: Node) -> str:
     return " ".join(f"{file}:{','.join(map(str, sorted(ns)))}" for file, ns in by_file.items())
 
 
-def _place(location: Location | None) -> str:
-    return "" if location is None else f"{location.filename}:{location.line}"
-
-
 def shortened(text: str, record: Record) -> str:
     """The text, with the user's files named without their folders where that is clear."""
     names = {filename: os.path.basename(filename) for filename in record.tiers()}
@@ -119,19 +115,19 @@ def _section(heading: str, items: Iterable[str], indent: str = "  ") -> Iterator
 
 
 def _guards(compiled: CompiledGraph) -> Iterator[str]:
-    yield from (guard for guard, is_about_code in compiled.guards.items() if not is_about_code)
-    if any(compiled.guards.values()):
-        yield "the functions and modules that it uses are the same"
+    for subject in Subject.ARRAY, Subject.VALUE:
+        yield from (guard for guard, about in compiled.guards.items() if about is subject)
+    if Subject.CODE in compiled.guards.values():
+        yield "the functions, classes and modules that it uses are the same"
 
 
 def _step(node: Node) -> str:
-    return "\n".join(
-        [label(node), *(f"  {_place(at)}  {source_line(at)}" for at in lines_of(node))]
-    )
+    lines = (f"  {at.filename}:{at.line}  {source_line(at)}" for at in lines_of(node))
+    return "\n".join([label(node), *lines])
 
 
 def _call(node: Node) -> str:
-    return f"{_place(node.location)}  {label(node)}"
+    return f"{places(node)}  {label(node)}"
 
 
 def _timing(timing: Timing) -> str:

@@ -147,6 +147,14 @@ def test_tensors_show_their_groups_and_the_calls_left_to_torch():
     assert boxes == ["native", "library_call", "native"]
 
 
+def test_a_layer_of_torchs_is_shown_at_the_users_call():
+    torch = pytest.importorskip("torch")
+    layer = torch.nn.Linear(4, 4)
+    report = framefuse.explain(lambda x: layer(x))(torch.ones(2, 4))
+    assert [at.filename for at in report.graphs[0].library_calls[0].locations] == [__file__]
+    assert "linear.py" not in str(report)
+
+
 def test_says_why_nothing_was_compiled():
     def shout(text):
         text = text.strip()

@@ -8,6 +8,7 @@ import copy
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from statistics import geometric_mean, median
 from typing import Any
 
@@ -26,24 +27,26 @@ def warm_time(name: str, options: argparse.Namespace) -> float:
     fn, args = workload.fn, workload.make(options.scale)
     if options.decorated:
         fn = framefuse.compile(fn)
-    deadline = time.perf_counter() + PATIENCE_SECONDS
+    calls, deadline = call_times(fn, args), time.perf_counter() + PATIENCE_SECONDS
     while not framefuse.stats().graphs and time.perf_counter() < deadline:
-        call_times(fn, args, 0)
-    for _ in range(2):  # a second version may follow the first
+        next(calls)
+    for _ in range(3):  # a second version may follow the first
         background.wait()
-        call_times(fn, args, 0)
-    return median(call_times(fn, args, options.seconds))
-
-
-def call_times(fn: Function, args: tuple[Any, ...], seconds: float) -> list[float]:
+        next(calls)
     times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < deadline:
+    deadline = time.perf_counter() + options.seconds
+    while len(times) < 5 or time.perf_counter() < deadline:
+        times.append(next(calls))
+    return median(times)
+
+
+def call_times(fn: Function, args: tuple[Any, ...]) -> Iterator[float]:
+    """A generator, so that it is not itself compiled, in the middle of the timing."""
+    while True:
         fresh = copy.deepcopy(args)
         start = time.perf_counter()
         fn(*fresh)
-        times.append(time.perf_counter() - start)
-    return times
+        yield time.perf_counter() - start
 
 
 def in_a_process(name: str, launcher: tuple[str, ...], *flags: str) -> float:

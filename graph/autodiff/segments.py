@@ -123,7 +123,7 @@ class Segments:
         passes = sizes.minimum(self.length, trips(self._loop) - first)
         nodes, gradients = self._differentiated(given, first, passes, cotangents)
         xp.nodes += nodes
-        terms = {value: g and Term(xp, g) for value, g in gradients.items()}
+        terms = {value: None if g is None else Term(xp, g) for value, g in gradients.items()}
         for root in self._active(self._written):
             adjoints.of(root).replace(terms[root])
         for root in self._active(self._read):
@@ -185,7 +185,8 @@ class Segments:
             sweep.adjoints.add(output, Term(sweep.xp, cotangent.operand))
         self._reverse(sweep)
         found = {value: sweep.adjoints.finish(start) for value, start in inputs.items()}
-        gradients = {v: g and (g.copy() if g.is_array else g).operand for v, g in found.items()}
+        gradients: dict[Value, Value | None] = dict.fromkeys(found)
+        gradients |= {v: (g.copy() if g.is_array else g).operand for v, g in found.items() if g}
         region = Region(nodes=[*program.nodes])
         sweep.recorder.insert_into(region)
         return [*region.nodes[:-1], *sweep.xp.nodes], gradients

@@ -27,12 +27,13 @@ _PRIVATE_OPERATIONS = tuple(
     """
     _foreach_ _fused_ _scaled_ _grouped_ _weight_ _int_mm _transformer_encoder_layer_fwd
     _native_multi_head_attention _is_all_true _is_any_true _standard_gamma _sample_dirichlet
+    __reversed__
     """.split()
 )
 # The shape of the result follows from values, which they read without saying so.
-READS_VALUES = _names("tensor_split _pack_padded_sequence _pad_packed_sequence")
+READS_VALUES = _names("tensor_split")
 # They take an array of NumPy's as data.
-CONVERTS_ARRAYS = _names("from_numpy tensor as_tensor asarray new_tensor")
+CONVERTS_ARRAYS = _names("from_numpy tensor as_tensor asarray new_tensor Tensor")
 # They read values only to check them.
 CHECKS_VALUES = _names(
     "cross_entropy nll_loss gaussian_nll_loss multinomial normal fill_ masked_fill masked_fill_"
@@ -71,7 +72,7 @@ SHAPED_BY_OPERANDS = _names(
     var_mean std_mean count_nonzero gather index_select scatter scatter_add scatter_reduce
     index_add index_put index_fill index_copy take_along_dim masked_fill roll flip tril triu where
     searchsorted bucketize rand_like randn_like randint_like empty_like zeros_like ones_like
-    full_like clone to type cpu cuda solve inv cholesky det
+    full_like clone to type cpu cuda solve inv cholesky det __reversed__
     """
 )
 # They keep the first axis, and slide over this many at the end.
@@ -84,6 +85,12 @@ SLIDING_AXES = {
 KEEPS_STATISTICS = _names("batch_norm native_batch_norm instance_norm")
 # Attributes that are computed as a call would be.
 PROPERTIES = _names("T mT H mH real imag data is_leaf")
+# Classes whose calls are operations. They stay classes to the rest of the tracer.
+CONSTRUCTORS = (
+    torch.Tensor,
+    torch.autograd.Variable,
+    *(getattr(torch, f"{name}Tensor") for name in "Bool Byte Int Long Half Float Double".split()),
+)
 
 _PYTHON_MODULES = {
     "torch.functional": "torch",

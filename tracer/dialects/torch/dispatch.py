@@ -87,6 +87,8 @@ def _name(target: Any, args: Sequence[Any]) -> str:
         if not is_tensor(args[0]) and isinstance(getattr(args[0], "type", None), ArrayType):
             raise NoRule("an operator of NumPy's is applied to a tensor")
         return f"operator.{target.__name__.rstrip('_')}"
+    if target in catalogue.CONSTRUCTORS:
+        return "torch.Tensor"
     if (name := catalogue.qualified_name(target)) is None:
         raise NoRule("it does more than compute with tensors")
     return name

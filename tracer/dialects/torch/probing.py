@@ -21,11 +21,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from framefuse.graph.builder import NoRule
 from framefuse.graph.ir import Value, map_leaves
 from framefuse.graph.sizes import Size
-from framefuse.graph.types import INT, ArrayType, ScalarType, TensorType, is_native, scalar_type_of
+from framefuse.graph.types import (
+    INT,
+    ArrayType,
+    ScalarType,
+    TensorType,
+    contiguous_strides,
+    is_native,
+    scalar_type_of,
+)
 from framefuse.runtime.references import Exactly
 from framefuse.runtime.tensors import count_writes_to_lists, is_strided, written_by
 from framefuse.tracer.dialects.torch.modes import Mode
-from framefuse.tracer.dialects.torch.tensors import example_size, type_of
+from framefuse.tracer.dialects.torch.tensors import GUESS, example_size, has_known_layout, type_of
 
 _MOST_RESULTS = 1024
 _CONSTANTS = (type(None), str, torch.dtype, torch.device)
@@ -107,7 +115,9 @@ def _slot(position: int, value: Value, measure: Callable[[Size], int]) -> _Slot:
     kind = value.type
     if isinstance(kind, ArrayType):
         shape = tuple(max(measure(length), 0) for length in kind.shape)
-        kind = attrs.evolve(kind, shape=shape, strides=tuple(map(measure, kind.strides)))
+        is_known = has_known_layout(kind)
+        strides = tuple(map(measure, kind.strides)) if is_known else contiguous_strides(shape)
+        kind = attrs.evolve(kind, shape=shape, strides=strides)
     if isinstance(kind, TensorType):
         kind = attrs.evolve(kind, cls=None)
     return _Slot(position, kind, measure(value.size) if kind == INT else None)
@@ -141,9 +151,15 @@ def _try(request: _Request) -> Trial:
 def _run_on_fakes(request: _Request) -> Trial:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
+    with contextlib.suppress(Exception), FakeTensorMode(allow_fallback_kernels=False):
+        return _run(request, None, is_retry=False)
+
+    # The rule may ask for a length that only the data knows. This import takes SymPy with it.
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
     try:
-        with FakeTensorMode(allow_fallback_kernels=False):
-            return _run(request, None, is_retry=False)
+        with FakeTensorMode(allow_fallback_kernels=False, shape_env=ShapeEnv()):
+            return attrs.evolve(_run(request, None, is_retry=False), reads_values=True)
     except Exception:
         raise NoRule("it has no fake implementation that takes these operands") from None
 
@@ -230,13 +246,17 @@ def _describe(result: Any, given: Sequence[Any], made: list[Any]) -> Any:
                 return Operand(position)
     made.append(result)
     if isinstance(result, torch.Tensor) and is_strided(result):
-        return type_of(result)
+        kind = type_of(result)
+        shape = tuple(n if type(n) is int else GUESS for n in kind.shape)
+        if all(type(n) is int for n in kind.shape):
+            return kind
+        return attrs.evolve(kind, shape=shape, strides=contiguous_strides(shape))
     if type(result) is np.ndarray and is_native(result.dtype):
         steps = tuple(step // result.itemsize for step in result.strides)
         return ArrayType(result.dtype, result.shape, steps)
-    if (kind := scalar_type_of(result)) is None:
+    if (scalar := scalar_type_of(result)) is None:
         raise NoRule(f"it returns a {type(result).__name__} that a graph cannot hold")
-    return kind
+    return scalar
 
 
 def _shares_memory(a: Any, b: Any) -> bool:

@@ -11,14 +11,14 @@ import torch
 from framefuse.graph import sizes
 from framefuse.graph.ir import Value
 from framefuse.graph.sizes import Size, Symbol
-from framefuse.graph.types import TensorType, contiguous_strides
+from framefuse.graph.types import ArrayType, TensorType, contiguous_strides
 
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 HALVES = (torch.float16, torch.bfloat16)
 _SHARED = "bool uint8 int8 int16 int32 int64 float32 float64 complex64 complex128".split()
 _NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED}
 _TORCH_DTYPES = {dtype: own for own, dtype in _NUMPY_DTYPES.items()}
-_GUESS = 2  # for a size that only the data knows: the least that does not broadcast
+GUESS = 2  # for a size that only the data knows: the least that does not broadcast
 _STRETCH = 8  # so that a length still divides as it did
 
 
@@ -45,8 +45,14 @@ def _example(symbol: Symbol) -> int:
         return symbol.hint
     if isinstance(symbol, Observed):
         return symbol.example
-    guess = _GUESS if symbol.lower is None else max(_GUESS, example_size(symbol.lower))
+    guess = GUESS if symbol.lower is None else max(GUESS, example_size(symbol.lower))
     return guess if symbol.upper is None else min(guess, example_size(symbol.upper))
+
+
+def has_known_layout(kind: ArrayType) -> bool:
+    """It has not where paths meet with different strides, and guesses at those would overlap."""
+    steps, lengths = (set().union(*map(sizes.symbols, each)) for each in (kind.strides, kind.shape))
+    return all(s.hint is not None or isinstance(s, Observed) for s in steps - lengths)
 
 
 def is_tensor(leaf: Any) -> bool:

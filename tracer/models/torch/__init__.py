@@ -8,6 +8,7 @@ from framefuse.tracer.models.torch import (  # noqa: F401
     attributes,
     autograd,
     checkpoints,
+    control,
     optimisers,
     sizes,
     state,
@@ -20,6 +21,7 @@ LIBRARY = Library(
     singletons=(
         *(torch.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
         *map(type, (torch._C._VariableFunctions, torch.ops, torch.ops.aten)),
+        *state.ENUMS,
     ),
     instance_checks=tuple(
         type(cls).__instancecheck__ for cls in (torch.nn.Parameter, torch.nn.Buffer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 import weakref
 from typing import Any
@@ -12,13 +13,14 @@ from torch import no_grad
 from torch.autograd.function import Function, FunctionCtx
 
 from framefuse.graph.types import OBJECT
+from framefuse.tracer.constants import is_plain_data
 from framefuse.tracer.context import Context
 from framefuse.tracer.libraries import library_of
 from framefuse.tracer.models import classes, items, tables
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, models
 from framefuse.tracer.models.torch import state
-from framefuse.tracer.signals import GraphBreak
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import Const, Data, Tuple, Variable
 
 _handover = threading.local()  # from `_attach` to the forward that it calls
@@ -29,11 +31,23 @@ _stand_ins: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
 def _apply(cx: Context, owner: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
     cls, mode = cx.constant(owner), state.mode(cx)
     is_split = cls.setup_context is not Function.setup_context
-    has_defaults = is_split and getattr(cls.forward, "__defaults__", None)
-    if kwargs or has_defaults or mode.is_intercepted or mode.gradients_vary:
+    if is_split:
+        args, kwargs = _with_defaults(cx, cls.forward, args, kwargs)
+    if kwargs or mode.is_intercepted or mode.gradients_vary:
         raise GraphBreak(f"{cls.__name__}.apply is called in a way that is not modelled")
     needs = Tuple(tuple(Const(_requires_grad(cx, arg)) for arg in args))
     return inline_ours(cx, _run_forward, owner, is_split, needs, *args)
+
+
+def _with_defaults(cx: Context, forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    try:
+        bound = inspect.signature(forward).bind(*args, **kwargs)
+    except TypeError:
+        raise LeaveToRaise from None
+    bound.apply_defaults()
+    if not all(isinstance(arg, Variable) or is_plain_data(arg) for arg in bound.args):
+        raise GraphBreak(f"a default of {forward.__qualname__} is not a constant")
+    return [arg if isinstance(arg, Variable) else cx.wrap(arg) for arg in bound.args], bound.kwargs
 
 
 def _requires_grad(cx: Context, variable: Variable) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from framefuse.runtime.tensors import begin_checkpoint, end_checkpoint
 from framefuse.tracer.context import Context
 from framefuse.tracer.models.frames import inline_ours
@@ -17,18 +19,27 @@ _CHECKPOINT_OPTIONS = ("preserve_rng_state", "determinism_check", "debug", "earl
 
 
 @models_named("utils.checkpoint.checkpoint")
-def _checkpoint(cx: Context, _: Const, function: Variable, /, *args: Any, **kwargs: Any) -> Outcome:
+def _checkpoint(
+    cx: Context, checkpoint: Const, function: Variable, /, *args: Any, **kwargs: Any
+) -> Outcome:
     is_reentrant = cx.constant(kwargs.pop("use_reentrant", NONE))
     options = {
         name: cx.constant(kwargs.pop(name)) for name in _CHECKPOINT_OPTIONS if name in kwargs
     }
-    if is_reentrant is None or "context_fn" in kwargs:
-        raise GraphBreak("checkpoint() is given a context_fn, or not told use_reentrant")
+    if "context_fn" in kwargs:
+        raise GraphBreak("checkpoint() is given a context_fn")
+    is_untold, is_reentrant = is_reentrant is None, is_reentrant is None or is_reentrant
     if is_reentrant:  # it then gives the same gradients, as long as some argument needs one
         kinds = filter(None, (type_of(cx, arg) for arg in args))
         if kwargs or not any(kind.requires_grad for kind in kinds):
             raise GraphBreak("a reentrant checkpoint() has no argument that needs a gradient")
+    if is_untold:
+        cx.effect(_warn_as_torch_does, checkpoint)
     return inline_ours(cx, _run_marked, tuple(options.items()), function, *args, **kwargs)
+
+
+def _warn_as_torch_does(checkpoint: Any) -> None:
+    checkpoint(lambda anchor: None, torch.empty(0, requires_grad=True), preserve_rng_state=False)
 
 
 def _run_marked(options: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,13 +9,16 @@ from typing import Any
 from torch import enable_grad
 
 from framefuse.graph.types import OBJECT
+from framefuse.runtime.sources import Attribute, Fixed
 from framefuse.tracer.context import Context
+from framefuse.tracer.models.calls import call
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import AnyModel, Model, Outcome
 from framefuse.tracer.signals import LeaveToRaise
-from framefuse.tracer.variables import NONE, Const, Variable, is_const
+from framefuse.tracer.variables import NONE, Const, Unread, Variable, is_const
 
 _MODELS: dict[str, Model] = {}
+_HIDERS = ("torch._compile", "torch._dynamo.eval_frame")  # their wrappers keep torch's compiler out
 
 
 def models_named(*names: str) -> Callable[[AnyModel], AnyModel]:
@@ -31,8 +34,16 @@ def models_named(*names: str) -> Callable[[AnyModel], AnyModel]:
 def model_of(target: object) -> Model | None:
     if type(target) is not types.FunctionType:
         return None
-    is_torchs = str(target.__globals__.get("__name__")).partition(".")[0] == "torch"
+    home = str(target.__globals__.get("__name__"))
+    if home in _HIDERS and str(target.__module__).startswith("torch.optim."):
+        return _call_hidden
+    is_torchs = home.partition(".")[0] == "torch"
     return _MODELS.get(f"{target.__module__}.{target.__qualname__}") if is_torchs else None
+
+
+def _call_hidden(cx: Context, wrapper: Const, /, *args: Variable, **kwargs: Variable) -> Outcome:
+    """`zero_grad`, and once torch's compiler has run, parts of each optimiser's step."""
+    return call(cx, Unread(Attribute(Fixed(wrapper.value), "__wrapped__")), args, kwargs)
 
 
 @models_named(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from framefuse.graph.types import STRING
@@ -12,7 +13,7 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.models import items, numeric
 from framefuse.tracer.models.calls import call
 from framefuse.tracer.models.registry import MODELS, Outcome, models, models_each
-from framefuse.tracer.signals import GraphBreak
+from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import Const, Slice, Tuple, Variable
 
 
@@ -22,6 +23,16 @@ def _size(cx: Context, *lengths: Variable) -> Variable:
     if not all(cx.class_of(part) is int for part in parts):
         raise GraphBreak("a torch.Size is made of something other than ints")
     return Tuple(parts, cx.wrap(torch.Size))
+
+
+@models(torch.broadcast_shapes)
+def _broadcast(cx: Context, *shapes: Variable) -> Variable:
+    given = [tuple(map(cx.constant, items.sequence_items(cx, shape))) for shape in shapes]
+    try:
+        lengths = np.broadcast_shapes(*given)
+    except (TypeError, ValueError):
+        raise LeaveToRaise from None
+    return _size(cx, Tuple(tuple(map(Const, lengths))))
 
 
 def _plain(cx: Context, size: Variable) -> Tuple:

@@ -5,19 +5,23 @@ from __future__ import annotations
 import enum
 import functools
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import torch
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, _sdpa_kernel
 
-from framefuse.graph.types import ScalarType
+from framefuse.graph.types import OBJECT, ScalarType
 from framefuse.runtime.guards import Equals
 from framefuse.runtime.sources import Applied
 from framefuse.tracer.context import Context
 from framefuse.tracer.dialects.torch.modes import Mode, thread_state
 from framefuse.tracer.libraries import library_of
 from framefuse.tracer.models import cells, items
-from framefuse.tracer.models.registry import MODELS, models, models_each
+from framefuse.tracer.models.frames import inline_ours
+from framefuse.tracer.models.registry import MODELS, Outcome, models, models_each
+from framefuse.tracer.models.torch.named import models_named
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import FALSE, NONE, TRUE, Const, Object, Variable
 
@@ -41,9 +45,13 @@ _MODE_SETTERS = _present(torch._C, "_set_grad_enabled set_autocast_enabled set_a
 # Answered now, under a guard.
 _SWITCHES = [
     *_present(torch._C, "_get_privateuse1_backend_name _is_autocast_available"),
-    *_present(torch.cuda, "is_available is_bf16_supported"),
-    *_present(torch, "are_deterministic_algorithms_enabled get_default_device"),
+    *_present(torch.cuda, "is_available is_bf16_supported device_count get_device_capability"),
+    *_present(torch, "are_deterministic_algorithms_enabled get_default_device get_num_threads"),
+    *_present(torch, "get_float32_matmul_precision"),
+    *_present(torch._C, "_get_cudnn_enabled _get_cudnn_allow_tf32 _get_cublas_allow_tf32"),
+    *_present(torch.distributed, "is_available is_initialized get_rank get_world_size"),
 ]
+ENUMS = _present(torch._C, "_SDPBackend _ScalingType _SwizzleType")  # of pybind11's
 # Made when the graph runs; with the class of the result.
 _EFFECTS: dict[Any, Any] = {
     torch.autocast_increment_nesting: int,
@@ -115,6 +123,43 @@ def _asking(target: Any, *args: Any) -> Applied:
 @models_each(*_SWITCHES)
 def _read_switch(cx: Context, target: Any, /, *args: Variable) -> Variable:
     return cx.inputs.read(_asking(target, *map(cx.constant, args)))
+
+
+@models_named("onnx.is_in_onnx_export")
+def _read_named_switch(cx: Context, function: Const) -> Variable:
+    return _read_switch(cx, function.value)
+
+
+@models_named("nn.attention._cur_sdpa_kernel_backends", "nn.attention._sdpa_kernel")
+def _switch_kernels(cx: Context, function: Const, /, *args: Variable) -> Variable:
+    return cx.effect(function.value, *args, returns=OBJECT, can_fail=False)
+
+
+@models_named("random.manual_seed")
+def _seed(cx: Context, function: Const, /, *args: Variable, **kwargs: Variable) -> Variable:
+    return cx.effect(function.value, *args, returns=OBJECT, named=kwargs)
+
+
+@models_named("nn.attention.sdpa_kernel")
+def _choose_kernels(
+    cx: Context, function: Const, /, backends: Variable, set_priority: Variable = FALSE
+) -> Outcome:
+    if cx.class_of(backends) not in (list, SDPBackend):
+        raise GraphBreak("sdpa_kernel() is given neither a backend nor a list")
+    return inline_ours(cx, _with_attention_kernels, backends, set_priority)
+
+
+def _with_attention_kernels(backends: Any, set_priority: bool) -> Iterator[dict[Any, Any]]:
+    previous = _cur_sdpa_kernel_backends(set_priority)
+    _sdpa_kernel(backends if type(backends) is list else [backends], set_priority)
+    try:
+        yield {}
+    finally:
+        _sdpa_kernel(previous, set_priority)
+
+
+for _enum in ENUMS:  # it differs from that of `type` only for methods
+    MODELS[type(_enum).__getattribute__] = MODELS[type.__getattribute__]
 
 
 @models_each(*_EFFECTS)

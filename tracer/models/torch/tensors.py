@@ -18,10 +18,10 @@ from framefuse.runtime.guards import HasType, Predicate
 from framefuse.runtime.sources import Source
 from framefuse.runtime.tensors import IsTensor, is_strided
 from framefuse.tracer.context import Context
-from framefuse.tracer.dialects.torch import TorchDialect, tensors
+from framefuse.tracer.dialects.torch import TorchDialect, catalogue, tensors
 from framefuse.tracer.inputs import Inputs
 from framefuse.tracer.models import numeric, open_lists
-from framefuse.tracer.models.registry import Outcome
+from framefuse.tracer.models.registry import Outcome, models_each
 from framefuse.tracer.models.torch import named, state
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import Const, Data, Object, Tuple, Variable
@@ -30,11 +30,10 @@ from framefuse.tracer.variables import Const, Data, Object, Tuple, Variable
 _GLUE = tuple(
     f"torch.{name}"
     for name in """
-    nn.modules nn.functional nn._reduction nn.parameter nn.utils.parametri nn.utils.weight_norm
-    nn.utils.spectral_norm nn.utils.clip_grad autograd.grad_mode autograd.function amp.autocast_mode
-    cpu.amp cuda.amp optim.optimizer optim.lr_scheduler optim.sgd optim.adam optim.adagrad
-    optim.rmsprop utils._contextlib utils._foreach_utils _jit_internal _VF backends.mha compiler
-    jit._trace distributions _dynamo.mutation_guard
+    nn.modules nn.functional nn._reduction nn.parameter nn.utils nn.init autograd.grad_mode
+    autograd.function amp cpu.amp cuda.amp optim utils._contextlib utils._foreach_utils
+    utils._pytree _jit_internal _VF backends compiler jit._trace distributions
+    _functorch.functional_call _dynamo.mutation_guard
     """.split()
 )
 _GLUE_FUNCTIONS = """
@@ -172,6 +171,11 @@ def _draw(cx: Context, target: Any, /, *args: Any, generator: Variable, **kwargs
     for node in cx.builder.nodes[before:][-1:]:
         node.kwargs["generator"] = handle
     return result
+
+
+@models_each(*catalogue.CONSTRUCTORS)
+def _construct(cx: Context, cls: Any, /, *args: Variable, **kwargs: Variable) -> Variable:
+    return apply(cx, cls, args, kwargs)
 
 
 def _can_settle(cx: Context, leaf: Any) -> bool:

@@ -53,6 +53,8 @@ def gains(a: Shape, b: Shape, is_turned: bool, dtype: torch.dtype, is_recorded: 
         return False
     if dtype in _HALVES:  # with fewer rows, widening the other factor takes longer
         return rows >= 4 and work >= _LEAST_WORK[False]
+    if "avx512f" in cpu.features():  # which MKL leaves unused here, so it is slower at any size
+        return work >= _LEAST_WORK[is_recorded]
     is_distant = max(math.prod(a), math.prod(b)) > _CACHED
     is_large = min(rows, inner, columns) > _LARGE
     return rows >= 2 and work >= _LEAST_WORK[is_recorded] and is_distant and not is_large
@@ -101,7 +103,7 @@ def _bare(a: Any, b: Any) -> tuple[Any, ...]:
     return a, b, None, False
 
 
-_FORMS = (
+_FORMS: tuple[tuple[Function, Function], ...] = (
     (torch.nn.functional.linear, _linear),
     (operator.matmul, _bare),
     *((owner.addmm, _added) for owner in (torch, Tensor)),

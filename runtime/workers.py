@@ -27,7 +27,7 @@ _MOST_WORKERS = 8
 _IDLE_SECONDS = 120  # then a worker ends, and gives its memory back
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
-Job = tuple[str, tuple[Any, ...]]
+Job = tuple[str, tuple[Any, ...] | None]  # with None, no answer is sent
 
 
 class _Worker:
@@ -98,6 +98,15 @@ def run_jobs(function: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
     return results
 
 
+def prepare(function: str, jobs: int) -> None:
+    """Start workers for jobs that are soon to come. They call `function` in the meantime."""
+    while len(_idle) < min(jobs, usable_cores(), _MOST_WORKERS):
+        worker = _Worker()
+        worker.is_new = False  # it may end while idle
+        worker.begin((function, None))
+        _idle.insert(0, worker)
+
+
 def _take_worker() -> _Worker:
     try:
         return _idle.pop()
@@ -111,6 +120,10 @@ def serve() -> None:
     os.dup2(2, 1)  # what a job prints goes nowhere
     while connection.poll(_IDLE_SECONDS):
         function, arguments = connection.recv()
+        if arguments is None:
+            with contextlib.suppress(Exception):  # the first real job reports it
+                pkgutil.resolve_name(function)()
+            continue
         try:
             connection.send((pkgutil.resolve_name(function)(*arguments), None))
         except Exception as error:

@@ -11,6 +11,7 @@ import attrs
 from framefuse.backends.torch import halves
 from framefuse.backends.torch.cpu.threads import on_team
 from framefuse.backends.torch.groups import packed
+from framefuse.backends.triton.compiler import expect_sources
 from framefuse.graph import ops
 from framefuse.graph.builder import Builder, can_fail
 from framefuse.graph.ir import Call, Graph, Node, Region, Value, map_leaves
@@ -52,6 +53,7 @@ class Batch:
     def expect(self, work: Computation, name: str) -> None:
         if work.device == "cuda":
             self._waiting[work] = name
+            expect_sources(len(self._waiting))
 
     def compile(self) -> None:
         waiting, self._waiting = self._waiting, {}

@@ -58,6 +58,16 @@ def compile_sources(sources: Sequence[KernelSource], capability: int) -> list[Im
     return [Image(*pickle.loads(built)) for built in diskcache.get_or_build_many(keys, build)]
 
 
+def expect_sources(count: int) -> None:
+    """Lets workers import Triton while the kernels are being planned."""
+    workers.prepare(f"{__name__}:_import_triton", count)
+
+
+def _import_triton() -> None:
+    os.environ.pop("TRITON_INTERPRET", None)
+    importlib.import_module("triton.backends.nvidia.compiler")
+
+
 def _build(source: KernelSource, capability: int) -> bytes:
     stages, metadata = lower(source, capability)
     from triton.backends.nvidia.compiler import get_ptxas
@@ -72,7 +82,7 @@ def lower(source: KernelSource, capability: int) -> tuple[dict[str, Any], dict[s
     `triton.compile` would run the same stages, but it first hashes its whole installation, which
     takes a second, and it leaves files in a cache of its own.
     """
-    os.environ.pop("TRITON_INTERPRET", None)
+    _import_triton()
     import triton
     import triton.language as tl
     from triton._C.libtriton import ir

@@ -103,6 +103,13 @@ def test_workers_answer_in_order_and_are_reused():
         workers.run_jobs("operator:truediv", [(1, 0)])
 
 
+def test_prepared_workers_take_the_next_jobs(monkeypatch):
+    monkeypatch.setattr(workers, "_idle", [])
+    workers.prepare("gc:disable", 1)
+    assert workers.run_jobs("gc:isenabled", [()]) == [False]
+    workers._idle.pop().stop()
+
+
 def test_a_worker_killed_while_idle_is_replaced():
     (pid,) = workers.run_jobs("os:getpid", [()])
     os.kill(pid, signal.SIGKILL)

@@ -108,6 +108,33 @@ def test_training_with_dropout_statistics_and_accumulation(counts, always_fuse):
     assert counts["backward"] >= 4 and framefuse.stats().kernels
 
 
+def test_a_convolutional_network_trains_and_evaluates(counts):
+    def block():
+        return nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2)
+
+    def script(wrap):
+        plain = nn.Sequential(*block(), nn.Dropout2d(), *block()).to(DEVICE, torch.float64)
+        model, optimiser = wrap(plain), torch.optim.SGD(plain.parameters(), lr=0.1)
+        for _ in range(CALLS):
+            model.train()(x := randn(3, 4, 8, 8, dtype=torch.float64)).square().mean().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            with torch.no_grad():
+                yield model.eval()(x), copy.deepcopy(plain.state_dict())
+
+    same_as_eager(script, rtol=1e-7)
+    assert counts["forward"] > counts["backward"] >= 3
+
+
+def test_ever_new_shapes_are_seldom_recorded(counts):
+    def script(wrap):
+        model = wrap(network().requires_grad_(False))
+        yield from (model(randn(rows, 8)) for rows in range(2, 20) for _ in range(4))
+
+    same_as_eager(script)
+    assert 3 <= counts["capture"] <= 8
+
+
 def test_forward_passes_wait_for_their_backward_passes(counts):
     def script(wrap):
         model = wrap(network())
@@ -424,6 +451,45 @@ def test_the_users_own_streams_and_capture(counts):
     graph.replay()
     torch.testing.assert_close(out, plain(x))
     assert counts["forward"]
+
+
+@needs_gpu
+def test_the_user_captures_a_training_step(counts):
+    def script(wrap):
+        model, x = wrap(network(nn.Dropout())), randn(4, 8)
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        for _ in range(CALLS):
+            model(x).sum().backward()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(CALLS):
+                model(x).sum().backward()
+        torch.cuda.current_stream().wait_stream(stream)
+        yield gradients(model)
+        model.zero_grad()
+        with torch.cuda.graph(graph):
+            model(x).sum().backward()
+        for _ in range(2):
+            x.neg_()
+            graph.replay()
+            yield gradients(model), model(x).detach()
+
+    same_as_eager(script)
+    assert counts["backward"]
+
+
+@needs_gpu
+def test_recordings_keep_to_their_share_of_memory(counts, monkeypatch):
+    share = 64 << 20
+    monkeypatch.setattr(recorder, "_INSISTENT_SHARE", share / torch.cuda.mem_get_info()[1])
+    plain = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))).cuda()
+    model = framefuse.compile(plain, mode="reduce-overhead")
+    gc.collect()
+    for rows in range(500, 520):
+        for _ in range(4):
+            model(randn(rows, 512)).sum().backward()
+    held = recorder.current_recorder(plain[0].weight.device).recordings
+    assert 0 < counts["capture"] < 5 and sum(each.size for each in held) < 2 * share
 
 
 @needs_gpu

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -80,9 +81,61 @@ def cho_solve(c_and_lower: Any, b: Any, *, check_finite: bool = True) -> Any:
     return solve_triangular(factor, half, 2 if lower else 0, lower)
 
 
+# For each of SciPy's ways to go on past the edge, that of `np.pad`.
+_EDGES = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap"}
+_EDGES |= {"constant": "constant", "fill": "constant", "symm": "symmetric"}
+
+
+def _filtered(x: Any, weights: Any, widths: Any, edge: str, fill: Any) -> Any:
+    """A sum of shifted slices, which is reversed as any other stencil is."""
+    mode = _EDGES[edge]
+    x = np.pad(x, widths, constant_values=fill) if mode == "constant" else np.pad(x, widths, mode)
+    lengths = [n - k + 1 for n, k in zip(x.shape, weights.shape)]
+    total = 0
+    for tap in itertools.product(*[range(k) for k in weights.shape]):
+        total = total + weights[tap] * x[tuple([slice(i, i + n) for i, n in zip(tap, lengths)])]
+    return total
+
+
+def correlate(input: Any, weights: Any, *, mode: str = "reflect", cval: Any = 0.0) -> Any:
+    x, weights = np.asarray(input), np.asarray(weights)
+    widths = [(k // 2, (k - 1) // 2) for k in weights.shape]
+    return _filtered(x, weights, widths, mode, cval).astype(x.dtype)
+
+
+def convolve(input: Any, weights: Any, *, mode: str = "reflect", cval: Any = 0.0) -> Any:
+    x, weights = np.asarray(input), np.flip(np.asarray(weights))
+    widths = [((k - 1) // 2, k // 2) for k in weights.shape]
+    return _filtered(x, weights, widths, mode, cval).astype(x.dtype)
+
+
+def laplace(input: Any, *, mode: str = "reflect", cval: Any = 0.0) -> Any:
+    x, total = np.asarray(input), 0
+    for axis in range(x.ndim):
+        shape = [3 if k == axis else 1 for k in range(x.ndim)]
+        second = np.array([1, -2, 1], x.dtype).reshape(shape)
+        total = total + correlate(x, second, mode=mode, cval=cval)
+    return total
+
+
+def convolve2d(
+    in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Any:
+    x, weights = np.asarray(in1), np.asarray(in2)
+    if mode == "valid" and x.size < weights.size:
+        x, weights = weights, x
+    ends = [
+        {"full": (k - 1, k - 1), "same": (k // 2, (k - 1) // 2), "valid": (0, 0)}[mode]
+        for k in weights.shape
+    ]
+    return _filtered(x, np.flip(weights), ends, boundary, fillvalue)
+
+
 VERSIONS: dict[str, list[Callable[..., Any]]] = {
     "scipy.special": [logsumexp, log_softmax, softmax],
     "scipy.linalg": [solve, inv, det, cholesky, cho_factor, solve_triangular, cho_solve],
+    "scipy.ndimage": [correlate, convolve, laplace],
+    "scipy.signal": [convolve2d],
 }
 
 

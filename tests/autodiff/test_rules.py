@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gradients import check_gradient
-from scipy import linalg, special
+from scipy import linalg, ndimage, signal, special
 
 from framefuse.graph import ops
 from framefuse.graph.autodiff import rules
@@ -42,7 +42,7 @@ def function_of(row):
     names = sorted(named & INPUTS.keys())
     body = "; ".join([*statements, f"return weighed({results})"])
     namespace = {"np": np, "math": math, "special": special, "linalg": linalg}
-    namespace |= {"weighed": weighed, **CONSTANTS}
+    namespace |= {"ndimage": ndimage, "signal": signal, "weighed": weighed, **CONSTANTS}
     exec(f"def row({', '.join(names)}): {body}", namespace)
     return namespace["row"], [INPUTS[name] for name in names]
 

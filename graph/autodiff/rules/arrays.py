@@ -8,6 +8,7 @@ from typing import Any
 
 from framefuse.graph import ops, sizes
 from framefuse.graph.autodiff.errors import NotDifferentiable
+from framefuse.graph.autodiff.rules.elementwise import times
 from framefuse.graph.autodiff.sweep import Forward
 from framefuse.graph.autodiff.terms import INT64, Shape, Term, replaced
 from framefuse.graph.autodiff.windows import window_of
@@ -17,6 +18,7 @@ from framefuse.graph.types import contiguous_strides
 
 _ADD = ops.OPS["add"]
 _EXTREMA = ("maximum", "minimum", "fmax", "fmin")
+_EXPONENTIALS = {"logaddexp": "exp", "logaddexp2": "exp2"}
 
 
 def _no_rule(p: Forward) -> NotDifferentiable:
@@ -74,6 +76,9 @@ def _reduce(g: Term, p: Forward) -> None:
         p.add(0, g.stretch(shape))
     elif name == "multiply":
         p.add(0, g * _product_of_others(p.x, axes))
+    elif name in _EXPONENTIALS:
+        whole = p.x.reduce(name, axes, keepdims=True)
+        p.add(0, times(g, xp.apply(_EXPONENTIALS[name], p.x - whole)))
     elif name in _EXTREMA:
         # Ties share evenly. The extremum is taken again, so that some element is equal to it.
         is_picked = xp.equal(p.x, p.x.reduce(name, axes, keepdims=True))

@@ -46,8 +46,9 @@ option makes a lowered function a library call, as do most functions of complex 
 unaligned or byte-swapped. An array subclass or an object array among the arguments is a break.
 Every ufunc that is not listed is a library call.
 
-The functions of ``numpy.strings``, ``numpy.emath``, ``numpy.polynomial`` and the rest of
-``scipy.special`` are library calls.
+The functions of ``numpy.strings``, ``numpy.emath``, ``numpy.polynomial`` (but for its ``polyval``)
+and the rest of ``scipy.special`` are library calls. Inside a loop on the CPU, some library calls on
+short operands are made without Python: see :doc:`internals/host`.
 
 Lowered in part
 ---------------
@@ -57,7 +58,8 @@ Outside these limits each is a library call.
 ==============================  ================================================================
 ``convolve``, ``correlate``     Real vectors. The filter has up to 16 taps, or is under a quarter
                                 as long as the signal.
-``histogram``, ``histogram2d``  Equal bins, or for ``histogram`` given edges and no weights.
+``histogram``, ``histogram2d``  Given edges need as many samples, and in ``histogram`` no
+                                weights. ``histogram2d`` takes float64.
 ``searchsorted``, ``digitize``  A rising table of under 65,536 entries, and at least as many keys.
 ``interp``                      Finite knots: up to 127 and at least as many points, or more with
                                 32 points for each.
@@ -65,6 +67,7 @@ Outside these limits each is a library call.
 ``median``                      Along axes with up to 27 elements, of an array with other axes.
 ``sort``                        Likewise, up to 9 elements.
 ``pad``                         Modes ``constant``, ``edge``, ``wrap``, ``reflect``, ``symmetric``.
+``add.at`` and its kin          Values that need no wider dtype than the target's.
 ``insert``                      At one position.
 ``delete``                      One position, or several along the first axis.
 ``linalg.inv``, ``solve``       Float64 matrices up to 4 x 4, one or a stack, not nearly singular.
@@ -114,6 +117,7 @@ EXAMPLES = {
     "linalg.multi_dot": ([MATRIX] * 3,),
     "ravel_multi_index": ((INTEGERS, INTEGERS), (6, 6)),
     "vander": (VECTOR, 3),
+    "logical_or.at": (MASK, INTEGERS, MASK),
     "ndarray.item": (VECTOR, 0),
     "put_along_axis": (VECTOR, INTEGERS, 0.0, 0),
     "putmask": (VECTOR, MASK, 0.0),

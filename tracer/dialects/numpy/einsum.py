@@ -143,11 +143,14 @@ def _chosen_path(subscripts: str, operands: Sequence[Term], optimize: Any) -> li
         raise NoRule("an unusual path") from None
 
 
-def _rehearse(subscripts: str, operands: Sequence[Term], path: list[Any]) -> tuple[Any, bool]:
+def _rehearse(
+    subscripts: str, operands: Sequence[Term], path: list[Any], gapped: Sequence[Term] = ()
+) -> tuple[Any, bool]:
     """NumPy's result on small stand-ins, and whether it warns of overflow.
 
     Layout, class and warnings come from the routines that the version at hand uses for each step.
     It sorts the axes of a partial result by length, so the stand-ins keep the lengths' order.
+    Those of the `gapped` operands have no two axes that it could merge without a copy.
     """
     longer = sorted({sizes.estimate(n) for x in operands for n in x.shape} - {0, 1})
     stand_ins = []
@@ -157,8 +160,10 @@ def _rehearse(subscripts: str, operands: Sequence[Term], path: list[Any]) -> tup
         if sizes.estimate(sizes.product(shape)) > _MAX_REHEARSED:
             raise NoRule("too many axes")
         value = np.finfo(x.dtype).max if x.dtype.kind in "fc" else 1
-        filled = np.full([shape[k] for k in order], value, x.dtype)
-        stand_ins.append(filled.transpose(np.argsort(order)))
+        gap = any(x is other for other in gapped)
+        filled = np.full([shape[k] + gap for k in order], value, x.dtype)
+        inside: Any = (*map(slice, shape), ...)
+        stand_ins.append(filled.transpose(np.argsort(order))[inside])
     errors: list[str] = []
     with np.errstate(all="call", call=lambda error, _: errors.append(error)):
         return np.einsum(subscripts, *stand_ins, optimize=path), bool(errors)
@@ -172,10 +177,12 @@ def _optimised(
         raise NoRule("each step has a dtype of its own, or nothing to do")
     if len(operands) > 2 and len(output) > 1 and not all(type(n) is int for n in lengths):
         raise NoRule("the layout depends on the path, and that on lengths that vary")
-    if len(output) > 1 and not all(layout.is_dense(x, layout.order_like(x)) for x in operands):
-        raise NoRule("the layout depends on which operands NumPy has to copy")
     path = _chosen_path(subscripts, operands, optimize)
     model, warns = _rehearse(subscripts, operands, path)
+    if len(output) > 1:
+        gapped = [x for x in operands if not layout.is_dense(x, layout.order_like(x))]
+        if gapped and _rehearse(subscripts, operands, path, gapped)[0].strides != model.strides:
+            raise NoRule("the layout depends on which operands NumPy has to copy")
     operands[0].xp.silent = not warns
     result = _along_path(list(zip(operands, inputs)), output, path[1:], sums_early=True)
     if not output:

@@ -69,6 +69,15 @@ def _within(x: Term, edges: Term, amounts: Term) -> tuple[Term, Term]:
     return choose(x.xp, inside, x, edges[0]), choose(x.xp, inside, amounts, 0)
 
 
+def _given_bin(x: Term, edges: Term, amounts: Term) -> tuple[Term, Term]:
+    """The bin of each sample, and what it adds there."""
+    xp = x.xp
+    table, x = table_and_keys(xp, edges, x)
+    xp.assume(table[:-1] <= table[1:])
+    x, amounts = _within(x, table, amounts)
+    return xp.minimum(search(table, x, right=True), table.size - 1) - 1, amounts
+
+
 def _count_into(totals: Term, slots: Sequence[Term], amounts: Term) -> None:
     scatter(totals, Selection(slots[0].shape, list(slots)), amounts, ops.OPS["add"])
 
@@ -90,10 +99,7 @@ def histogram(
         slots = _equal_bin(x, edges)
     elif weights is None:
         edges = xp.ndarray(bins)
-        table, x = table_and_keys(xp, edges, x)
-        xp.assume(table[:-1] <= table[1:])
-        x, amounts = _within(x, table, amounts)
-        slots = xp.minimum(search(table, x, right=True), table.size - 1) - 1
+        slots, amounts = _given_bin(x, edges, amounts)
     else:
         raise NoRule("NumPy takes differences of running sums")
     totals = xp.zeros(edges.size - 1, amounts.dtype)
@@ -110,17 +116,27 @@ def histogram2d(
     xp: Namespace, x: Any, y: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
 ) -> tuple[Term, Term, Term]:
     samples, amounts = [_samples(xp, x), _samples(xp, y)], _amounts(xp, weights, x).to(FLOAT64)
-    counts = xp.integers(bins if type(bins) in (list, tuple) else [bins, bins])
+    if isinstance(bins, Term) and bins.ndim:
+        xp.assume(sizes.less(2, bins.size))  # two numbers would be counts
+    pair = bins if type(bins) in (list, tuple) else [bins, bins]
     spans = [None, None] if range is None else range
     is_plain = all(xp.ndim(each) == 1 and xp.term(each).dtype == FLOAT64 for each in (x, y))
-    if not is_plain or type(spans) not in (list, tuple) or {len(counts), len(spans)} != {2}:
-        raise NoRule("not equal bins over two vectors of doubles")
+    if not is_plain or type(spans) not in (list, tuple) or {len(pair), len(spans)} != {2}:
+        raise NoRule("not two vectors of doubles, each with a range")
     xp.assume(sizes.equal(samples[0].size, samples[1].size))
-    edges, slots = list(map(_equal_edges, samples, counts, spans)), []
-    for sample, own, span in zip(samples, edges, spans, strict=True):
-        sample, amounts = (sample, amounts) if span is None else _within(sample, own, amounts)
-        slots.append(_equal_bin(sample, own))
+    edges, slots = [], []
+    for sample, own, span in zip(samples, pair, spans, strict=True):
+        if xp.ndim(own):
+            edges.append(xp.ndarray(own))
+            slot, amounts = _given_bin(sample, edges[-1], amounts)
+        else:
+            edges.append(_equal_edges(sample, xp.integer(own), span))
+            sample, amounts = (
+                (sample, amounts) if span is None else _within(sample, edges[-1], amounts)
+            )
+            slot = _equal_bin(sample, edges[-1])
+        slots.append(slot)
     # NumPy's result is the inside of an array that has a border for outliers.
-    totals = xp.zeros([count + 2 for count in counts])[1:-1, 1:-1]
+    totals = xp.zeros([each.size + 1 for each in edges])[1:-1, 1:-1]
     _count_into(totals, slots, amounts)
     return totals, edges[0], edges[1]

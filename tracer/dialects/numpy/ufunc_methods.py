@@ -21,7 +21,7 @@ from framefuse.tracer.dialects.numpy.reductions import (
     combiner,
 )
 from framefuse.tracer.dialects.numpy.registry import EXPANSIONS, expands
-from framefuse.tracer.dialects.numpy.terms import FLOAT16, Namespace, Term
+from framefuse.tracer.dialects.numpy.terms import FLOAT16, FLOAT32, Namespace, Term
 
 # On integers, narrowing their operands first gives the same as narrowing their result.
 _MODULAR = (np.add, np.subtract, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
@@ -100,7 +100,10 @@ def _second_operand(ufunc: np.ufunc, target: Term, values: Term) -> Term:
     wraps = target.dtype.kind in "iu" and loop[-1].kind in "iu" and ufunc in _MODULAR
     small = values.is_constant and values.cls is int and 0 <= values.operand < 2**7
     small = small and ufunc in (*_MODULAR, np.maximum, np.minimum)
-    if wraps or (small and target.dtype.kind in "if"):
+    # A double has so many more digits that rounding such a result twice changes nothing.
+    fits = values.is_constant and values.cls is float and abs(values.operand) < 1e30
+    fits = fits and target.dtype == FLOAT32 and float(np.float32(values.operand)) == values.operand
+    if wraps or (small and target.dtype.kind in "if") or (fits and ufunc in _MODULAR[:3]):
         loop = ufuncs.resolve(xp, ufunc, [target, target])
     if set(loop) != {target.dtype}:
         raise NoRule("the operation is done in another dtype")

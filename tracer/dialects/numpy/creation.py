@@ -258,6 +258,8 @@ def triu(xp: Namespace, m: Any, k: Any = 0) -> Term:
 
 
 def _triangle_indices(is_upper: bool, xp: Namespace, n: Any, k: Any = 0, m: Any = None) -> Any:
+    for length in xp.integers([n, n if m is None else m]):
+        xp.assume(sizes.at_most(0, length))  # NumPy takes a negative one for 0
     offsets, k = _diagonal_offsets(xp, n, m), xp.integer(k)
     if xp.library != "numpy":
         raise NoRule("a layout of CuPy's choosing")

@@ -44,7 +44,7 @@ def _without(x: Term, axis: int, key: Any) -> Term:
     if not layout.is_dense(x) and x.ndim > 1:
         raise NoRule("the layout depends on the number of positions")
     kept = xp.ones(x.shape[axis], bool)
-    kept[key] = False
+    kept[list(key) if type(key) is tuple else key] = False
     return x[kept]
 
 

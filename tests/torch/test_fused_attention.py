@@ -144,6 +144,23 @@ def test_rows_with_no_keys_are_zero(sources):
     assert len(sources) == 3 and not result[:, :, 6:60].any()
 
 
+def test_many_keys_with_a_ragged_end(sources):
+    check_flex([leaf(1, 1, n, 8, dtype=torch.float16) for n in (5, 530, 530)])
+    assert sources[0].text.count("for step") == 2
+
+
+@pytest.mark.parametrize("spoiled", ["key", "upstream"])
+def test_what_is_masked_and_not_finite_still_spoils_gradients(sources, spoiled):
+    tensors, upstream = operands(), torch.ones(1, 2, LENGTH, 12, device=DEVICE)
+    (tensors[1].data[0, 0, -1] if spoiled == "key" else upstream[0, 0, 0])[3] = math.nan
+    mine, theirs = (
+        torch.autograd.grad(f(*tensors, block_mask=block_mask(causal)), tensors, upstream)
+        for f in (framefuse.compile(flex.flex_attention, fullgraph=True), plain_flex)
+    )
+    torch.testing.assert_close(mine, theirs, equal_nan=True)
+    assert "stop" in sources[2].text
+
+
 def test_documents_of_any_length(sources):
     for length in (LENGTH, LENGTH + 9, LENGTH + 3):
         ids = torch.arange(length, device=DEVICE)[None] // (length // 2)

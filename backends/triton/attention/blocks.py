@@ -36,6 +36,7 @@ from framefuse.graph.ops import OPS
 
 LOG2_E = math.log2(math.e)
 _WIDEST_BYTES = 512  # of a head that one block holds
+_FEW_BLOCKS = 8  # for which a second loop, with no ragged end, is not worth compiling
 
 
 class Shape(NamedTuple):
@@ -63,6 +64,12 @@ def widest_head(itemsize: int) -> int:
     return _WIDEST_BYTES // itemsize
 
 
+def pinned(size: sizes.Size) -> sizes.Size:
+    """With constants for the symbols that guards have left only one value."""
+    known = (s for s in sizes.symbols(size) if s.hint is not None and s.lower == s.upper == s.hint)
+    return sizes.substitute(size, {symbol: symbol.lower or 0 for symbol in known})
+
+
 def head_block(width: sizes.Size, itemsize: int) -> int:
     """It covers the head if that is not too wide, and no wider than it was when compiled."""
     covering = covering_block(Tile(sizes.AXES[0], width))
@@ -81,7 +88,7 @@ def stage_of(
     other = kernel.keys if own is kernel.rows else kernel.rows
     itemsize = max(itemsize_of(kernel.query), itemsize_of(kernel.value))
     depth, columns = (
-        Tile(axis.index, axis.extent, head_block(axis.extent, itemsize), 1)
+        Tile(axis.index, pinned(axis.extent), head_block(axis.extent, itemsize), 1)
         for axis in (kernel.depth, kernel.columns)
     )
     width = max(depth.block, columns.block) * itemsize
@@ -121,6 +128,7 @@ class BlockWriter(StageWriter):
         self._visited, self._heads, self._columns = stage.tiling.loops.values()
         self._own = next(tile for tile in stage.tiling.outer.tiles if tile.dim == 0)
         self._dtype, self._total = kernel.logits.dtype, kernel.mixed.value.dtype
+        self._is_inside = False  # the block that is visited ends before its axis does
         if kernel.skipping:
             self._risky |= indices.risky_terms(ir.walk_terms([kernel.skipping.unmasked]))
 
@@ -163,8 +171,13 @@ class BlockWriter(StageWriter):
             f"tl.load({address}, {mask.text}, 0.0)" if mask else f"tl.load({address})"
         )
 
+    def _size(self, size: sizes.Size, guard: Guard = ()) -> Code:
+        return super()._size(pinned(size), guard)
+
     def _place(self, tile: Tile, scope: Any, number: str | None) -> None:
         super()._place(tile, scope, number)
+        if self._is_inside and tile.index is self._visited.tiles[0].index:
+            scope.bounds.pop(tile, None)
         if tile.dim is not None:
             lanes = f"tl.arange(0, {tile.block}).to({elementwise.type_name(self._index_dtype)})"
             start = f"{number} * {tile.block} + " if number else ""
@@ -180,7 +193,7 @@ class BlockWriter(StageWriter):
             return super()._load(load, guard)
         (tile,), index = tiles, self._symbol(tiles[0].index, ()).text
         arguments = re.sub(rf"\b{index}\b", f"{index}_flat", address.text)
-        if tile.is_ragged:
+        if self._mask(frozenset(tiles), ()):
             arguments += f", {index}_flat < {self._size(tile.extent).text}"
         text = f"tl.load({arguments})[{'None, :' if tile.dim else ':, None'}]"
         return self._derive(text + " != 0" * (load.dtype == ir.BOOL), address)
@@ -224,7 +237,12 @@ class BlockWriter(StageWriter):
         self._hoist_from(self._kernel.logits)
         steps = self._typed_size(tile.steps, ()).text
         if skipping is None:
-            self._visit(self._size(tile.steps).text)
+            if tile.is_ragged and sizes.estimate(tile.steps) > _FEW_BLOCKS:
+                whole = self._size(tile.extent // tile.block).text
+                self._visit(whole, is_masked=False)
+                self._visit(f"{whole}, {self._size(tile.steps).text}")
+            else:
+                self._visit(self._size(tile.steps).text)
             return
         self._find_ranges(skipping)
         if not has_total(skipping.is_sure):
@@ -271,6 +289,8 @@ class BlockWriter(StageWriter):
         self, steps: str, gap: tuple[str, str] | None = None, is_masked: bool = True
     ) -> None:
         """Take in a range of blocks, which jumps from one end of the `gap` to the other."""
+        self._is_inside = not is_masked
         with self._stepping(steps) as step:
             jumped = gap and f"tl.where({step} < {gap[0]}, {step}, {step} + ({gap[1]} - {gap[0]}))"
             self._take(self._name(str(jumped or step)), is_masked)
+        self._is_inside = False

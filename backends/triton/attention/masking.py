@@ -54,8 +54,7 @@ class Masking(Bounds):
         if found is None:
             self.kernels.clear()
             return attention
-        largest = self.largest(attention.value)
-        is_sure = self._test("less", largest, self._number(math.inf, largest))
+        is_sure = self.is_finite(self.largest(attention.value))
         highest = totals_in(found.ceiling) if found.ceiling else []
         first, last, solid, *loads = self.ranges(
             found.masked, attention.rows, attention.keys, *(total.reduce for total in highest)
@@ -73,6 +72,9 @@ class Masking(Bounds):
         self.kernels = [kernel for kernel in self.kernels if needed.intersection(kernel.writes)]
         skipping = Skipping(found.masked, found.rest, first, last, solid, is_sure)
         return attrs.evolve(attention, skipping=skipping)
+
+    def is_finite(self, term: ir.Term) -> ir.Term:
+        return self._test("less", self._compute("absolute", term), self._number(math.inf, term))
 
     def _test(self, name: str, *operands: ir.Term) -> ir.Term:
         return self._terms.compute(OPS[name], operands, ir.BOOL)

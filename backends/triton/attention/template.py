@@ -153,18 +153,25 @@ class Template:
         )
         if skipping is None:
             return [*clearing, by_rows, by_keys]
-        masking = self._masking(by_rows)
-        least = ir.Reduce(OPS["minimum"], fields.is_sure)
-        (are_sure,) = masking.reduce(self.batch, [self.rows], [least])
-        kernels = []
-        for kernel, own, along, is_sure in [
-            (by_rows, self.rows, self.keys, fields.is_sure),
-            (by_keys, self.keys, self.rows, are_sure),
-        ]:
-            first, last, solid = masking.ranges(skipping.masked, own, along)
-            ranges = attrs.evolve(skipping, first=first, last=last, solid=solid, is_sure=is_sure)
-            kernels.append(attrs.evolve(kernel, skipping=ranges))
-        return [*clearing, *masking.kernels, *kernels]
+        first, second = self._masking(by_rows), self._masking(by_rows)
+        by_rows = self._skipping(by_rows, skipping, first, fields.is_sure, key)
+        # The means are finite only if `upstream` is.
+        zero = self._number(0)
+        is_sure = self._do("where", second.is_finite(known_mean), fields.is_sure, zero)
+        (are_sure,) = second.reduce(self.batch, [self.rows], [ir.Reduce(OPS["minimum"], is_sure)])
+        by_keys = self._skipping(by_keys, skipping, second, are_sure, query)
+        return [*clearing, *first.kernels, by_rows, *second.kernels, by_keys]
+
+    def _skipping(
+        self, kernel: Attention, like: Skipping, masking: Masking, is_sure: ir.Term, factor: ir.Term
+    ) -> Attention:
+        """The zeros of a masked block count for nothing only if their other `factor` is finite."""
+        axes = (self.keys, self.rows)[:: 1 if isinstance(kernel, KeyGradient) else -1]
+        first, last, solid = masking.ranges(like.masked, *axes)
+        is_finite = masking.is_finite(masking.largest(factor))
+        is_sure = self._do("where", is_finite, is_sure, self._number(0))
+        ranges = attrs.evolve(like, first=first, last=last, solid=solid, is_sure=is_sure)
+        return attrs.evolve(kernel, skipping=ranges)
 
     @functools.cached_property
     def _bare(self) -> Attention:

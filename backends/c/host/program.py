@@ -29,6 +29,8 @@ from framefuse.graph.types import ArrayType
 
 ENTRY = "framefuse_entry"
 _INDEXING = (ops.LOAD, ops.STORE, ops.VIEW)
+_SHORT = 150_000  # cycles
+_ON_THREADS = "ff_parallel"
 _UNNAMED = "unnamed_kernel"
 # The compiler's time grows faster than a function does. With more kernels or inputs than these,
 # none is inlined or marked `restrict`.
@@ -118,14 +120,37 @@ class Program:
         """The most cells in use at once. A view's cell keeps one more alive, that of its base."""
         return len(self.graph.inputs) + 2 * (len(self.lifetimes.held) + self.sites.most_held)
 
+    def _render(self, kernel: Kernel, serial: bool) -> kernels.KernelCode:
+        if (kernel, serial) not in self._rendered:
+            code = kernels.render_kernel(kernel, _UNNAMED, serial=serial, exported=True)
+            self._rendered[kernel, serial] = code
+        return self._rendered[kernel, serial]
+
+    @functools.cached_property
+    def _neighbours(self) -> dict[Kernel, list[Kernel]]:
+        """For each kernel in the body of a loop, all those in it."""
+        bodies = (node.region for node in self.graph.nodes if node.op is ops.LOOP and node.region)
+        runs = ([n.kwargs["kernel"] for n in body.nodes if n.op is KERNEL] for body in bodies)
+        return {kernel: run for run in runs for kernel in run}
+
+    def _has_serial_neighbour(self, kernel: Kernel, code: kernels.KernelCode) -> bool:
+        """Threads would then only move a short kernel's arrays between caches, at every pass."""
+        if _ON_THREADS not in code.source or not isinstance(code.work, int) or code.work > _SHORT:
+            return False
+        run = self._neighbours.get(kernel, ())
+        others = (self._render(k, False) for k in run if {*k.arrays} & {*kernel.arrays})
+        return any(
+            _ON_THREADS not in other.source and 4 * sizes.estimate(other.work) > code.work
+            for other in others
+        )
+
     def kernel(
         self, kernel: Kernel, *, serial: bool, repeated: bool
     ) -> tuple[str, kernels.KernelCode]:
         """The name and code of a kernel. It is defined on first use, and equal ones only once."""
-        if (kernel, serial) not in self._rendered:
-            code = kernels.render_kernel(kernel, _UNNAMED, serial=serial, exported=True)
-            self._rendered[kernel, serial] = code
-        code = self._rendered[kernel, serial]
+        code = self._render(kernel, serial)
+        if not serial and self._has_serial_neighbour(kernel, code):
+            code = self._render(kernel, True)
         if code.inline and self._kernel_count > (
             _MOST_INLINED_IN_LOOPS if repeated else _MOST_INLINED
         ):

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 
 from framefuse.backends.c.kernels import terms
 from framefuse.backends.c.kernels.scope import Scope
+from framefuse.backends.plan.indexing import AxisIndex
 from framefuse.backends.plan.kernel import Axis, Kernel, Load, Store
 from framefuse.graph import sizes
 from framefuse.graph.ir import Value
 
 CACHE_BYTES = 16 << 20
+_TAPE_BYTES = 2 << 20  # from here, the slot that a pass of a loop uses is not in the nearer caches
 _AHEAD = 4096  # bytes
 _CHUNK = 64 << 10  # bytes of a copy
 _MIN_CHUNKS = 4
@@ -24,7 +26,8 @@ def leading_accesses(accesses: Iterable[Load | Store], lanes: Axis) -> list[Load
     found: dict[Value, Load | Store] = {}
     for access in accesses:
         kind, offset = access.array.type, access.offset
-        if sizes.estimate(kind.size) * kind.dtype.itemsize < CACHE_BYTES:
+        least = _TAPE_BYTES if _is_in_a_slot(access) else CACHE_BYTES
+        if sizes.estimate(kind.size) * kind.dtype.itemsize < least:
             continue
         rows = [sizes.estimate(n) for n, stride in zip(kind.shape, kind.strides) if stride == 1]
         is_most = 2 * sizes.estimate(lanes.extent) > max(rows, default=0)
@@ -33,6 +36,12 @@ def leading_accesses(accesses: Iterable[Load | Store], lanes: Axis) -> list[Load
             if sizes.estimate(offset - known.offset) > 0:
                 found[access.array] = access
     return [*found.values()]
+
+
+def _is_in_a_slot(access: Load | Store) -> bool:
+    """Whether the host chooses its first index."""
+    chosen_by = sizes.symbols(access.index[0]) if access.index else ()
+    return bool(chosen_by) and not any(isinstance(symbol, AxisIndex) for symbol in chosen_by)
 
 
 def fetch_ahead(scope: Scope, access: Load | Store) -> None:

@@ -33,6 +33,13 @@ def jacobi(u):
     return (u**2).sum()
 
 
+def heat_along_a_rod(start, rate):
+    u = start.copy()
+    for _ in range(STEPS):
+        u[1:-1] += rate * (u[2:] - 2 * u[1:-1] + u[:-2])
+    return u @ u
+
+
 def wave(start, speed):
     old, now, new = start.copy(), start.copy(), np.zeros_like(start)
     for _ in range(STEPS):
@@ -134,6 +141,7 @@ LAYERS = [(0.1 * grid(m, n), grid(n)) for m, n in ((128, 256), (256, 256), (256,
 CASES = {
     "heat": (heat, (grid(256, 256), 0.2), 0),
     "heat_by_rate_too": (heat, (grid(256, 256), 0.2), (0, 1)),
+    "long_rod_by_rate_too": (heat_along_a_rod, (grid(100_000), 0.2), (0, 1)),
     "jacobi": (jacobi, (grid(256, 256),), 0),
     "wave": (wave, (grid(256, 256), 0.2), 0),
     "wave_by_speeds": (wave, (grid(256, 256), 0.2 + 0.1 * grid(254, 254)), 1),

@@ -193,13 +193,13 @@ class Elements:
         target = node.call.target
         if target not in (*_MAXIMA, *_LOG_SUMS) or not node.args or result is not node.results[0]:
             raise NoMatch(f"{callable_name(target)} has no expansion")
-        x, axis = [*node.args, node.kwargs.get("dim")][:2]
+        x, axis = node.args[0], node.args[1] if node.args[1:] else node.kwargs.get("dim")
         if target in _MAXIMA:
             self._are_held.add(is_held)
             x = source.args[0] if (source := self._made_by(x, _DETACHMENTS)) else x
         if len(self._are_held) > 1:
             raise NoMatch("only some of its maxima are detached")
-        term = self._along_keys(x, axis if type(axis) in (tuple, list) else [axis], position)
+        term = self._along_keys(x, axis if isinstance(axis, tuple | list) else [axis], position)
         peak = self._total(ops.OPS["maximum"], term)
         return peak if target in _MAXIMA else self._log_sum(term, peak)
 

@@ -166,8 +166,8 @@ class Template:
         self, kernel: Attention, like: Skipping, masking: Masking, is_sure: ir.Term, factor: ir.Term
     ) -> Attention:
         """The zeros of a masked block count for nothing only if their other `factor` is finite."""
-        axes = (self.keys, self.rows)[:: 1 if isinstance(kernel, KeyGradient) else -1]
-        first, last, solid = masking.ranges(like.masked, *axes)
+        own, along = (self.keys, self.rows)[:: 1 if isinstance(kernel, KeyGradient) else -1]
+        first, last, solid = masking.ranges(like.masked, own, along)
         is_finite = masking.is_finite(masking.largest(factor))
         is_sure = self._do("where", is_finite, is_sure, self._number(0))
         ranges = attrs.evolve(like, first=first, last=last, solid=solid, is_sure=is_sure)

@@ -411,7 +411,7 @@ def _trip_count(cx: Context, iterator: Any) -> Variable | None:
     try:
         is_countable = iterator is not None and iteration.is_countable(cx, iterator)
         return iteration.remaining(cx, iterator) if is_countable else None
-    except (Fork, GraphBreak):  # each pass will meet the same, as an ordinary step
+    except (Fork, GraphBreak, LeaveToRaise):  # each pass will meet the same, as an ordinary step
         cx.path.answers = ()
         return None
 
@@ -420,7 +420,7 @@ def _items_left(cx: Context, iterator: Any) -> int:
     """For a cursor over objects; 0 where that is not known."""
     try:
         return sizes.hint(cx.size_of(iteration.remaining(cx, iterator))) or 0
-    except (Fork, GraphBreak):
+    except (Fork, GraphBreak, LeaveToRaise):
         cx.path.answers = ()
         return 0
 

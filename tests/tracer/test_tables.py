@@ -93,6 +93,33 @@ def columns_and_named_rows(x):
     return np.array(indices), np.array(values)
 
 
+def sets_and_copies(x):
+    found, counts = {int(value * 9) for value in x}, {int(value): 1 for value in x}
+    more = counts.copy()
+    more[9] = 0.5
+    return sorted(found & set(range(5))), found - {1} == found, counts, sum(more.values())
+
+
+def dict_of_two_lists(x):
+    values, counts = np.unique(x.astype(int), return_counts=True)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))
+
+
+def rows_of_a_matrix(x):
+    grid = np.outer(x, x[:3]).tolist()
+    for row in grid:
+        row[0] = max(row)
+    return sum(grid[int(x[0])] * 2), grid
+
+
+def digits_of_a_number(x):
+    return [place * int(digit) for place, digit in enumerate(str(int(abs(x[0]) * 1000)))]
+
+
+def generator_in_a_comprehension(x):
+    return [2 * pick for pick in (x[int(value * 9)] for value in x)]
+
+
 def text_that_grows(x):
     signs = ""
     for value in x:
@@ -123,6 +150,11 @@ def list_changes_while_unrolled(x):
         commonest,
         grown_lists,
         columns_and_named_rows,
+        sets_and_copies,
+        dict_of_two_lists,
+        rows_of_a_matrix,
+        digits_of_a_number,
+        generator_in_a_comprehension,
         text_that_grows,
         keys_under_a_branch,
         list_changes_while_unrolled,

@@ -141,12 +141,23 @@ def _handlers(
     by_offset = {}
     for entry in concrete.exception_table:
         by_offset.update(dict.fromkeys(range(entry.start_offset, entry.stop_offset + 1), entry))
+
+    def opening(entry: Any) -> list[str]:
+        first = numbers[entry.target]
+        return [item.name for item in instructions[first : first + 2]]
+
+    def catches(entry: Any) -> bool:
+        """That of an inlined comprehension only restores variables, for a handler further out."""
+        while entry is not None and opening(entry) == ["SWAP", "POP_TOP"]:
+            entry = by_offset.get(entry.target)
+        return entry is not None and opening(entry)[0] != "CALL_INTRINSIC_1"
+
     handlers = {}
     for offset, entry in by_offset.items():
         # From 3.12 generators have handlers that do what 3.11 does implicitly, as the tracer does.
-        if instructions[numbers[entry.target]].name == "CLEANUP_THROW":
+        if opening(entry)[0] == "CLEANUP_THROW":
             entry = by_offset.get(entry.target)  # type: ignore[assignment]
-        if entry is not None and instructions[numbers[entry.target]].name != "CALL_INTRINSIC_1":
+        if catches(entry):
             target = starts[numbers[entry.target]]
             handlers[offset] = Handler(target, entry.stack_depth, entry.push_lasti, entry.target)
     return handlers

@@ -42,6 +42,7 @@ from framefuse.tracer.variables import (
     NONE,
     Const,
     Data,
+    Field,
     Object,
     Traceback,
     Tuple,
@@ -91,7 +92,10 @@ def _true_class(cx: Context, instance: Variable) -> type:
     if not cx.path.frame.is_ours:
         cx.require_certain_type(instance)
     cls = cx.class_of(instance)
-    if cls is types.GeneratorType and cx.is_stand_in(instance):
+    is_over_data = cls is type(iter({0})) and isinstance(
+        cx.field(cx.resolve(instance), Field.CONTENTS), Data
+    )  # type: ignore[arg-type]
+    if is_over_data or (cls is types.GeneratorType and cx.is_stand_in(instance)):
         raise GraphBreak("the class of a builtin iterator is asked for")
     return cls
 

@@ -12,7 +12,7 @@ import numpy as np
 from framefuse.tracer.code.program import program_of
 from framefuse.tracer.context import Context
 from framefuse.tracer.inputs import LONGEST_CONTAINER
-from framefuse.tracer.models import classes, items, lazy, numeric, polyfills, texts
+from framefuse.tracer.models import classes, items, lazy, numeric, open_lists, polyfills, texts
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.iteration import (
     ONE,
@@ -57,6 +57,7 @@ def _as_cursors(cx: Context, iterables: Sequence[Variable]) -> list[Variable] | 
         if texts.read(cx, iterable) is None:
             iterable = cx.resolve(iterable)
             is_plain = isinstance(iterable, Range) or numeric.is_array(iterable)
+            is_plain = is_plain or (open_lists.is_open(cx, iterable) and iterable.cls is list)  # type: ignore[attr-defined]
             if not is_plain and items.known_items(cx, iterable) is None:
                 return None
         found.append(iterate(cx, iterable))
@@ -106,7 +107,7 @@ def _zip(cx: Context, *iterables: Variable, strict: Variable = FALSE) -> Outcome
     if inner is None:
         return _lazy(cx, zip, *iterables, strict=strict)
     made = cx.new(zip, {Field.ARGUMENTS: Tuple((Const(bool(cx.constant(strict))), *inner))})
-    remaining(cx, made)  # lengths that a strict zip rejects are a break here, not in the loop
+    remaining(cx, made)  # lengths that a strict zip rejects leave the graph here, not in the loop
     return made
 
 

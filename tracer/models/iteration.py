@@ -261,7 +261,7 @@ def remaining(cx: Context, iterator: Object) -> Variable:
     for count in counts[1:]:
         if cx.constant(cx.field(iterator, Field.ARGUMENTS).parts[0]):  # type: ignore[union-attr]
             if not cx.decide(compare(cx, operator.eq, fewest, count)):
-                raise GraphBreak("zip(strict=True) is given iterables of different lengths")
+                raise LeaveToRaise  # once the shorter one has ended
         else:
             fewest = cx.count(min, fewest, count, sizes.minimum)
     return fewest
@@ -303,6 +303,8 @@ def iterate(cx: Context, iterable: Variable, *sentinel: Variable) -> Outcome:
         return _cursor(cx, iterable)
     if isinstance(iterable, Const) and items.known_items(cx, iterable) is not None:
         return _cursor(cx, iterable)
+    if _is_iterated_at_run_time(cx, iterable):
+        return MODELS[Opened](cx, iterable)
     if isinstance(iterable, Object | Tuple):
         if is_cursor(cx, iterable) or cx.class_of(iterable) in _ITERATORS:
             return iterable
@@ -441,9 +443,14 @@ def can_iterate(cx: Context, iterable: Variable) -> bool:
     return is_absent(method) or not isinstance(method, Const) or iterable.cls in _PEEKABLE
 
 
+def _is_iterated_at_run_time(cx: Context, iterable: Variable) -> bool:
+    """Plain data of unknown type. A break would type its items, so this is for `fullgraph` only."""
+    return cx.is_patient and numeric.is_opaque(iterable) and items.is_inert(iterable)
+
+
 def require_iterable(cx: Context, *iterables: Variable) -> None:
     for iterable in iterables:
-        if not can_iterate(cx, iterable):
+        if not can_iterate(cx, iterable) and not _is_iterated_at_run_time(cx, cx.resolve(iterable)):
             raise GraphBreak(f"iteration over a {cx.class_of(iterable).__name__} is not traced")
 
 

@@ -162,6 +162,8 @@ def _update(cx: Context, mapping: Variable, /, *other: Variable, **named: Variab
         return NONE
     setter = container_base(_unmodified(cx, mapping).cls).__setitem__  # type: ignore[union-attr]
     iteration.require_iterable(cx, *other)
+    if len(other) == 1 and not named and cx.is_stand_in(*other):  # whose class cannot be asked for
+        return inline_ours(cx, polyfills.update_from_pairs, setter, mapping, *other)
     return inline_ours(cx, polyfills.update, setter, mapping, *other, **named)
 
 

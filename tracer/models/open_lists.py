@@ -172,13 +172,21 @@ def forget_items(cx: Context, target: Object) -> bool:
     return True
 
 
-def from_vector(cx: Context, array: Any) -> Object | None:
-    """`array.tolist()`, for a vector of a large or unknown length."""
+def from_array(cx: Context, array: Any) -> Object | None:
+    """`array.tolist()`, for a vector or a matrix of a large or unknown length."""
     kind = array.value.type
-    if kind.library != "numpy" or kind.ndim != 1 or sizes.nonnegative(given.LONG - kind.size):
+    if (
+        kind.library != "numpy"
+        or kind.ndim not in (1, 2)
+        or sizes.nonnegative(given.LONG - kind.size)
+    ):
         return None
-    made = cx.effect(np.ndarray.tolist, array, returns=ObjectType(), can_fail=False)
-    return new(cx, made, ScalarType(type(kind.dtype.type().item())))
+    item: Any = ScalarType(type(kind.dtype.type().item()))
+    if kind.ndim == 2:
+        if cx.path.is_differentiated() or not cx.may_try("making a table of an array"):
+            return None
+        item, cx.has_tables = Nested(item, frozenset([(cx.path.site(), "rows")])), True
+    return new(cx, cx.effect(np.ndarray.tolist, array, returns=ObjectType(), can_fail=False), item)
 
 
 def repeated(cx: Context, found: Sequence[Variable], times: Variable) -> Object | None:

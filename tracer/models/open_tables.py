@@ -29,7 +29,7 @@ from framefuse.tracer.models import (  # noqa: F401
     tables,
 )
 from framefuse.tracer.models.frames import inline_ours
-from framefuse.tracer.models.registry import MODELS, Model, Outcome, models
+from framefuse.tracer.models.registry import MODELS, Model, Outcome, methods, models
 from framefuse.tracer.models.sequences import comes_from_data
 from framefuse.tracer.signals import GraphBreak, LeaveToRaise
 from framefuse.tracer.variables import (
@@ -184,16 +184,20 @@ def _set_default(cx: Context, method: Any, container: Object, *args: Variable) -
 
 @models(Opened)
 def _iterate(cx: Context, iterable: Variable) -> Variable:
-    """The iterator is real too, so it sees changes as Python's does."""
+    """The iterator is real too, so it sees changes as Python's does.
+
+    For plain data of unknown type, its class is only a stand-in.
+    """
     cls: type = type(iter(getattr({}, iterable.form)() if isinstance(iterable, View) else set()))
-    handle = cx.effect(iter, iterable, returns=ObjectType(), can_fail=False)
+    handle = cx.effect(iter, iterable, returns=ObjectType(), can_fail=isinstance(iterable, Data))
     return cx.new(cls, {Field.REAL: handle, Field.CONTENTS: iterable})
 
 
 @models(Entries)
 def _next(cx: Context, iterator: Object, iterable: Any, *default: Variable) -> Outcome:
     is_view = isinstance(iterable, View)
-    kinds = entry_types(cx, iterable.parts[0] if is_view else iterable)
+    table = iterable.parts[0] if is_view else iterable
+    kinds = entry_types(cx, table) if isinstance(table, Object) else Entries(INERT, None)
     form = iterable.form if is_view else "keys"
     wanted = kinds if form == "items" else [getattr(kinds, form)]
     wanted = [_readable(cx, kind) or INERT for kind in wanted]
@@ -273,6 +277,34 @@ def _sized(otherwise: Model) -> Model:
     return model
 
 
+def _combine(cx: Context, method: Any, *operands: Object) -> Variable:
+    """A method that only reads dicts or sets, one of which is open."""
+    columns = zip(*(entry_types(cx, each) for each in operands), strict=True)
+    kinds = Entries(*(_readable(cx, functools.reduce(item_types.union, c)) for c in columns))
+    if _COMBINING[method] is BOOL:
+        return cx.effect(method, *operands, returns=BOOL)
+    handle = cx.effect(method, *operands, returns=ObjectType())
+    return cx.new(method.__objclass__, {Field.REAL: handle, Field.ITEMS: Opened((), kinds)})
+
+
+def _as_a_whole(method: Any, otherwise: Model) -> Model:
+    def model(cx: Context, /, *args: Variable) -> Outcome:
+        operands: list[Any] = [*map(cx.resolve, args)]
+        if any(items.is_open_table(cx, each) for each in operands):
+            if all(cx.class_of(each) is method.__objclass__ for each in operands):
+                return _combine(cx, method, *operands)
+        return otherwise(cx, *args)
+
+    return model
+
+
+# What each gives, if not a new container.
+_COMBINING = {
+    **dict.fromkeys(methods((dict, set), "copy __or__ __and__ __sub__ __xor__")),
+    **dict.fromkeys(methods(set, "union intersection difference symmetric_difference")),
+    **dict.fromkeys(methods(set, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"), BOOL),
+    **dict.fromkeys(methods(set, "issubset issuperset isdisjoint"), BOOL),
+}
 _BY_KEY: dict[Any, Callable[..., Outcome]] = {
     dict.__getitem__: _get_item,
     dict.get: _get,
@@ -290,4 +322,5 @@ _BY_KEY: dict[Any, Callable[..., Outcome]] = {
 # Each stands before the model for containers of known keys.
 MODELS.update({m: _by_key(m, when_open, MODELS[m]) for m, when_open in _BY_KEY.items()})
 MODELS.update({method: _sized(MODELS[method]) for method in (dict.__len__, set.__len__)})
+MODELS.update({method: _as_a_whole(method, MODELS[method]) for method in _COMBINING})
 MODELS[present] = _present

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -174,17 +175,17 @@ def _declines(cx: Context, name: str, owner: Variable, other: Variable) -> bool:
     return False
 
 
-@models(object.__eq__)
+@models(*methods((object, NoneType), "__eq__"))
 def _object_equals(cx: Context, a: Variable, b: Variable) -> Variable:
     return TRUE if is_const(identical(cx, a, b), True) else Const(NotImplemented)
 
 
-@models(object.__ne__)
+@models(*methods((object, NoneType), "__ne__"))
 def _object_differs(cx: Context, a: Variable, b: Variable) -> Outcome:
     return inline_ours(cx, polyfills.not_equal, a, b)
 
 
-@models(*methods(object, "__lt__ __le__ __gt__ __ge__"))
+@models(*methods((object, NoneType), "__lt__ __le__ __gt__ __ge__"))
 def _object_is_unordered(cx: Context, a: Variable, b: Variable) -> Variable:
     return Const(NotImplemented)
 

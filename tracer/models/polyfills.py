@@ -265,9 +265,13 @@ def update(setter: Any, mapping: Any, other: Any = (), /, **named: Any) -> None:
         for key in list(other.keys()):
             setter(mapping, key, other[key])
     else:
-        for key, value in other:
-            setter(mapping, key, value)
+        update_from_pairs(setter, mapping, other)
     for key, value in named.items():
+        setter(mapping, key, value)
+
+
+def update_from_pairs(setter: Any, mapping: Any, pairs: Iterable[Any]) -> None:
+    for key, value in pairs:
         setter(mapping, key, value)
 
 

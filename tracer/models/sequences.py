@@ -114,7 +114,7 @@ def _convert(cx: Context, cls: type, iterable: Variable = Tuple(())) -> Outcome:
 @models(np.ndarray.tolist)
 def _array_to_list(cx: Context, array: Variable) -> Variable:
     array = cx.resolve(array)
-    made = open_lists.from_vector(cx, array) if numeric.is_array(array) else None
+    made = open_lists.from_array(cx, array) if numeric.is_array(array) else None
     return made or numeric.call(cx, NUMPY, np.ndarray.tolist, [array], {})
 
 
@@ -317,6 +317,13 @@ def _are_lists_and_one_is_open(cx: Context, *operands: Variable) -> bool:
 def _join_or_repeat(cx: Context, method: Any, sequence: Variable, other: Variable) -> Variable:
     if method is list.__add__ and _are_lists_and_one_is_open(cx, sequence, other):
         return open_lists.joined(cx, cx.resolve(sequence), cx.resolve(other))  # type: ignore[arg-type]
+    listed: Any = cx.resolve(sequence)
+    if (
+        method.__name__ != "__add__"
+        and _are_lists_and_one_is_open(cx, listed)
+        and cx.class_of(other) is int
+    ):
+        return open_lists.made_by(cx, method, listed, [other], open_lists.item_type(cx, listed))
     found = items.sequence_items(cx, sequence)
     if method.__name__ == "__add__":
         joined = found + items.sequence_items(cx, other)

@@ -12,7 +12,7 @@ from framefuse.runtime.guards import IsObject
 from framefuse.runtime.sources import Applied, Attribute, Fixed, InstanceAttribute
 from framefuse.tracer.context import Context
 from framefuse.tracer.models import tables
-from framefuse.tracer.models.registry import models
+from framefuse.tracer.models.registry import MODELS, Outcome, models
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import (
     NONE,
@@ -90,3 +90,18 @@ def _parameters(cx: Context, signature: Variable) -> Variable:
     if found is None:
         raise GraphBreak("a signature from outside is read")
     return found
+
+
+@models(inspect.isclass)
+def _is_class(cx: Context, subject: Variable) -> Outcome:
+    return MODELS[isinstance](cx, subject, Const(type))
+
+
+@models(inspect.isgeneratorfunction)
+def _is_generator_function(cx: Context, subject: Variable) -> Variable:
+    while isinstance(subject := cx.resolve(subject), Method):
+        subject = subject.parts[0]
+    if cx.class_of(subject) is not types.FunctionType:
+        raise GraphBreak("inspect.isgeneratorfunction is given something other than a function")
+    code = cx.constant(MODELS[getattr](cx, subject, Const("__code__")))  # type: ignore[arg-type]
+    return Const(bool(code.co_flags & inspect.CO_GENERATOR))

@@ -144,3 +144,18 @@ def custom_op_whose_length_depends_on_values(jit):
     torch.manual_seed(0)
     f = jit(lambda x: (positives(x) * 2 + 1).sqrt())
     return [f(randn(8) + shift) for shift in (0, 9, -9)]
+
+
+@case(whole=True, needs=TORCH)
+def mode_decorates_a_local_function(jit):
+    def f(x):
+        @torch.no_grad()
+        def target(y):
+            return y * 2
+
+        return target(x) * x
+
+    torch.manual_seed(0)
+    x = randn(3).requires_grad_()
+    jit(f)(x).sum().backward()
+    return x.grad

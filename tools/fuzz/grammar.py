@@ -153,8 +153,8 @@ ARRAYS = _forms(
         np.delete({array}, {integer}<|, axis={axis}>)
         np.insert({array}, {integer}, {scalar}<|, axis={axis}>)
         np.ediff1d({array}<|, to_begin={scalar}|, {short}>)
-        np.choose({integers}, [{operand}, {operand}, {operand}], mode="<wrap|clip|raise>")
-        np.ravel_multi_index(({integers}, {it} // 3), (<5|200>, {small}), mode="<wrap|clip>")
+        np.choose(np.fmod({integers}, 9), [{operand}, {operand}, 1], mode="<wrap|clip|raise>")
+        np.ravel_multi_index((np.fmod({integers}, 9), {it} % 7), (5, {small}), mode="<wrap|clip>")
         np.unravel_index({integers} % 24, (2, 3, 4))[<0|1|2>]
         np.histogram({array}, <3|10|{small}|[-2, 0, 1, 5]><|, (-2, 3)|, (0, 2.5), True>)[<0|0|1>]
         np.histogram2d({short}, {alike}, {small}<|, [(-2, 3), (0, 1.5)]>)[0]

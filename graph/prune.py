@@ -10,6 +10,7 @@ from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Graph, Label, Node, Region, Value, leaves
 from framefuse.graph.liveness import uses
 from framefuse.graph.sizes import Condition, Expr, Symbol
+from framefuse.graph.types import INT
 
 
 def prune(graph: Graph) -> None:
@@ -22,7 +23,18 @@ def prune(graph: Graph) -> None:
 
 def _is_observable(node: Node) -> bool:
     call = node.call
-    return call is not None and (call.effect or call.can_fail or bool(call.writes))
+    if call is None:
+        return False
+    return call.effect or call.can_fail or bool(call.writes) or _may_meet_a_big_int(node)
+
+
+def _may_meet_a_big_int(node: Node) -> bool:
+    """Replay goes on with ints of any size, and one that no float can hold raises here."""
+    ints = [value.size for value in node.operands() if value.type == INT]
+    if not any(s.hint is None and s.upper is None for size in ints for s in sizes.symbols(size)):
+        return False
+    kinds = (getattr(result.type, "dtype", None) for result in node.results)
+    return any(dtype is not None and dtype.kind in "fc" for dtype in kinds)
 
 
 class _Needs:

@@ -511,6 +511,32 @@ def test_attention_draws_eagers_numbers(dtype, counts):
 
 
 @needs_gpu
+def test_a_fused_loss_does_not_wait_for_the_device(counts, always_fuse):
+    def f(x, weight):
+        out = layers(x, weight)
+        return F.mse_loss(out / out.abs().mean(), x) + weight.square().sum()
+
+    def script(wrap):
+        function, weight = wrap(f), randn(8, 8, requires_grad=True)
+        for _ in range(CALLS):
+            yield (loss := function(randn(4, 8), weight)), torch.autograd.grad(loss, weight)
+
+    same_as_eager(script, rtol=2e-3)
+    assert counts["backward"] >= 3
+
+
+@needs_gpu
+def test_a_mask_made_only_for_compilers_keeps_the_random_stream():
+    def f(x):
+        mask = None
+        if torch.compiler.is_compiling():
+            mask = (torch.arange(64, device=DEVICE)[:, None] >= 0).expand(1, 1, 64, 64)
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=mask, dropout_p=0.3)
+
+    same_as_eager(lambda wrap: [wrap(f)(randn(2, 2, 64, 64))], rtol=1e-3)
+
+
+@needs_gpu
 def test_a_spoilt_capture_leaves_torch_working(counts, monkeypatch):
     play = recorder.Memory.play
 

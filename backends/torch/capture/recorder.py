@@ -161,7 +161,7 @@ class Recorder:
                     events[position] = stream.record_event()
         except BaseException as error:
             self._abandon(graph, others, pool)
-            if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
+            if isinstance(error, Exception) and not isinstance(error, torch.OutOfMemoryError):
                 raise Unrecordable(f"{slot.step.target} fails in a capture: {error}") from None
             raise
         self._end(graph, others)

@@ -274,7 +274,7 @@ class Namespace:
         **options: Any,
     ) -> Term:
         """A primitive's result: a dense array, or with no axes a scalar unless `array`."""
-        on_device = self.library == "cupy" and op is not ops.LOAD
+        on_device = self.device == "cuda" and op is not ops.LOAD
         if shape or array or (on_device and any(isinstance(a, Term) and a.is_array for a in args)):
             kind: Any = self.array_type(dtype, shape, order)
         else:

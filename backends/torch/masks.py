@@ -14,19 +14,21 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from framefuse.backends.plan.planner import is_library_call
 from framefuse.backends.plan.rewriting import regions
+from framefuse.backends.torch.groups import is_tensor
 from framefuse.graph import ops
 from framefuse.graph.ir import Call, Graph, Node, Value
 from framefuse.graph.types import contiguous_strides
 
 
 def share_attention_masks(graph: Graph) -> None:
+    constants = _made_from_nothing(graph)
     for region in regions(graph):
         nodes: list[Node] = []
         prepared: dict[tuple[Value, torch.dtype], Value] = {}
         for node in region.nodes:
             if _may_change_masks(node):
                 prepared.clear()
-            if not _has_mask_of_bools(node):
+            if not _has_mask_of_bools(node, constants):
                 nodes.append(node)
                 continue
             assert node.call is not None
@@ -53,12 +55,29 @@ def _may_change_masks(node: Node) -> bool:
     return sets_mode or any(map(_is_of_bools, node.writes))
 
 
-def _has_mask_of_bools(node: Node) -> bool:
-    """With dropout, another kernel would draw other numbers."""
+def _made_from_nothing(graph: Graph) -> set[Value]:
+    """The tensors that come from numbers alone."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        is_pure = node.call is not None and not node.call.effect
+        if is_pure and found.issuperset(filter(is_tensor, node.operands())):
+            found.update(node.results)
+    return found
+
+
+def _has_mask_of_bools(node: Node, constants: set[Value]) -> bool:
+    """With dropout, another kernel would draw other numbers.
+
+    But a constant mask that is alike for all keys stands for none: libraries make it only while
+    `is_compiling()`. Their eager code takes a fused kernel, and draws that one's numbers.
+    """
     if node.call is None or node.call.target is not scaled_dot_product_attention:
         return False
-    is_plain = node.result.type.cls is torch.Tensor and node.kwargs.get("dropout_p", 0) == 0
-    return is_plain and _is_of_bools(node.kwargs.get("attn_mask"))
+    mask: Any = node.kwargs.get("attn_mask")
+    if node.result.type.cls is not torch.Tensor or not _is_of_bools(mask):
+        return False
+    stands_for_none = mask in constants and mask.type.strides[-1:] == (0,)
+    return stands_for_none or node.kwargs.get("dropout_p", 0) == 0
 
 
 def _additive_type(mask: Value, dtype: torch.dtype) -> Any:

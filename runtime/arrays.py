@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from framefuse.runtime import _dispatch
@@ -11,7 +12,7 @@ from framefuse.runtime._dispatch import extent as extent
 def byte_strides(array: Any) -> tuple[int, ...]:
     if hasattr(array, "strides"):
         return array.strides
-    return tuple(stride * array.itemsize for stride in array.stride())
+    return _in_bytes(array.stride(), array.itemsize)
 
 
 def device_of(array: Any) -> Any:
@@ -29,8 +30,15 @@ def meet(first: tuple[int, int], second: tuple[int, int]) -> bool:
 
 
 def _foreign_layout(array: Any) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:
-    address = array.data_ptr() if hasattr(array, "data_ptr") else array.data.ptr
-    return address, array.itemsize, tuple(array.shape), byte_strides(array)
+    size = array.itemsize
+    if hasattr(array, "data_ptr"):
+        return array.data_ptr(), size, tuple(array.shape), _in_bytes(array.stride(), size)
+    return array.data.ptr, size, tuple(array.shape), array.strides
+
+
+@functools.lru_cache(maxsize=1024)  # an optimiser's guards ask for hundreds on each call
+def _in_bytes(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(stride * itemsize for stride in strides)
 
 
 _dispatch.set_foreign_layout(_foreign_layout)

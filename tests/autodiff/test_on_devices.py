@@ -42,6 +42,14 @@ def diffusion(p):
     return (u**2).sum() + total
 
 
+def row_by_row(a):
+    out = a * 0
+    for i in range(1, len(a)):
+        out[i, 1:] = a[i - 1, :-1] * a[i, 0] + 0.1 * i
+        out[i, 0] = a[i, 1] ** 2
+    return (out**2).sum()
+
+
 def library(a):
     return np.sort(np.linalg.solve(a @ a.T, a[:, 0]))[1] + np.cumsum(a[a > 0]).sum()
 
@@ -51,6 +59,7 @@ CASES = [
     (classifier, PARAMETERS, RNG.normal(size=(5, 4)), np.array([0, 2, 2, 1, 0])),
     (diffusion, (RNG.uniform(-1, 1, 12), 0.2)),
     (library, RNG.normal(size=(3, 5))),
+    (row_by_row, RNG.normal(size=(20, 3))),
 ]
 
 

@@ -69,11 +69,24 @@ def _import_triton() -> None:
 
 
 def _build(source: KernelSource, capability: int) -> bytes:
-    stages, metadata = lower(source, capability)
+    try:
+        stages, metadata = lower(source, capability)
+    except RuntimeError:
+        stages, metadata = _lower_with_every_conversion(source, capability)
     from triton.backends.nvidia.compiler import get_ptxas
 
     threads, toolkit = 32 * metadata.get("num_warps", source.warps), get_ptxas(capability).version
     return pickle.dumps((stages["cubin"], metadata["name"], threads, metadata["shared"], toolkit))
+
+
+def _lower_with_every_conversion(source: KernelSource, capability: int) -> Any:
+    """Slower code. Triton's pass that removes conversions of layout fails on a few kernels."""
+    from unittest import mock
+
+    from triton._C.libtriton import passes
+
+    with mock.patch.object(passes.ttgpuir, "add_remove_layout_conversions", lambda manager: None):
+        return lower(source, capability)
 
 
 def lower(source: KernelSource, capability: int) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import simulated_gpu
 from gpu_machines import machine_named, machines
+from scripts import run_python
 
 import framefuse
 from framefuse.backends.triton import compiler, contention
@@ -219,3 +220,17 @@ def test_without_triton_it_warns_once_and_runs_uncompiled():
     with mock.patch.dict(sys.modules, triton=None), framefuse.config.patch(suppress_errors=True):
         with pytest.warns(UserWarning, match=r"pip install 'framefuse\[gpu\]'"):
             assert compiled(np.ones(9))[0] == 2
+
+
+def test_a_kernel_that_fails_tritons_layout_pass_is_built_without_it():
+    pytest.importorskip("triton")
+    script = """
+from unittest import mock
+from triton._C.libtriton import passes
+from framefuse.backends.triton import compiler, source
+text = source.function_text("fill", ["a"], ["tl.store(a + tl.arange(0, 256), 1)"])
+kernel = source.KernelSource(text, "fill", ("*i32",), (True,), 4)
+with mock.patch.object(passes.ttgpuir, "add_remove_layout_conversions", side_effect=RuntimeError):
+    print(b"ELF" in compiler._build(kernel, 90))
+"""
+    assert run_python("-c", script).stdout == "True\n"

@@ -198,7 +198,7 @@ class _Splitter:
                     body.append(ir.Store(array, self._row, total))
                     self._totals[reduce, position] = ir.Load(array, self._row)
         kernel = self._with(self._kernel.axes, body)
-        return Stage(kernel, _tile(kernel, self._tuning), totals)
+        return Stage(kernel, choose_tiling(kernel, self._tuning, is_cached=bool(combined)), totals)
 
     def _with(self, axes: Sequence[ir.Axis], body: Sequence[ir.Statement]) -> ir.Kernel:
         return ir.Kernel(tuple(axes), tuple(body), may_overlap=self._kernel.may_overlap)

@@ -24,6 +24,8 @@ _SEGMENT = 32  # consecutive elements that make an access efficient
 _HELD_ROW_BYTES = 1 << 16  # the longest row that stays in registers between passes
 _HEAVY_TERMS = 64  # with more, each thread takes fewer elements, to spare registers
 _MOST_CODE = 768  # for all of a thread's elements, in additions; far more and ptxas spills them
+_MANY_LOADS = 4  # as in a stencil, which keep memory busy with fewer elements in each thread
+_SHORT_COLUMN = 64
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
@@ -144,8 +146,13 @@ def sizes_of(kernel: ir.Kernel) -> list[Size]:
     return list(dict.fromkeys(found))
 
 
-def choose_tiling(kernel: ir.Kernel, tuning: Tuning, serial: Sequence[Symbol] = ()) -> Tiling:
-    """Tiles for a kernel without nested loops. Each program gets one point of the `serial` axes."""
+def choose_tiling(
+    kernel: ir.Kernel, tuning: Tuning, serial: Sequence[Symbol] = (), *, is_cached: bool = False
+) -> Tiling:
+    """Tiles for a kernel without nested loops. Each program gets one point of the `serial` axes.
+
+    is_cached: it reads little, and from the cache, so many programs count for more than wide loads.
+    """
     used = sizes_of(kernel)
     outer = merge_axes(kernel.axes, used, apart=serial)
     scanned = {loop.axes for loop in loops_of(kernel) if scans_of(loop)}
@@ -160,8 +167,14 @@ def choose_tiling(kernel: ir.Kernel, tuning: Tuning, serial: Sequence[Symbol] = 
     budget, per_thread = _budget(kernel, rows, main, fast, tuning)
 
     blocks: dict[Tile, int] = {}
-    _grow(blocks, fast, budget, most=_SEGMENT * (2 if len(fast) == 1 else 1))
-    _grow(blocks, _fastest_first(main.tiles, fast), budget)
+    segment = _SEGMENT * (2 if len(fast) == 1 else 1)
+    if is_cached and fast and fast[0] in rows:
+        segment = min(segment, _power_below(_points(rows) // tuning.multiprocessors))
+    _grow(blocks, fast, budget, most=segment)
+    # If there are enough short columns, each thread goes down its own.
+    are_columns = bool(fast) and set(fast) <= set(rows) and _points(main.tiles) <= _SHORT_COLUMN
+    if not (are_columns and _points(rows) >= tuning.programs * _SMALLEST_TILE):
+        _grow(blocks, _fastest_first(main.tiles, fast), budget)
     # Further rows join a tile only as long as enough programs are left.
     held = math.prod(blocks.get(tile, 1) for tile in main.tiles)
     plenty = _power_below(_points(rows) * pieces // tuning.programs) * held
@@ -187,9 +200,12 @@ def _budget(
 ) -> tuple[int, int]:
     """How many elements a tile may have, and how many of them a thread should."""
     accessed = [s.array.type.dtype for s in kernel.statements if isinstance(s, ir.Store)]
-    accessed += [t.dtype for t in kernel.terms if isinstance(t, ir.Load) and t.symbols]
+    loaded = [t.dtype for t in kernel.terms if isinstance(t, ir.Load) and t.symbols]
+    accessed += loaded
     itemsize = max((dtype.itemsize for dtype in accessed), default=4)
     per_thread = min(32 // itemsize, 16) // (2 if len(kernel.terms) > _HEAVY_TERMS else 1)
+    if len(loaded) >= _MANY_LOADS and not main.tiles:
+        per_thread = max(per_thread // 2, 2)
     computed = (t for t in kernel.terms if isinstance(t, ir.Compute) and t.symbols)
     code = sum(elementwise.cost(t.op, [x.dtype for x in t.operands]) for t in computed)
     affordable = _power_below(_MOST_CODE // max(code, 1))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gpu_machines import WITH_GPU, machines
+from gpukit import has_gpu
 
 import framefuse
 
@@ -49,6 +50,11 @@ def test_a_row_softmax_is_one_launch_that_loads_once(machine):
 def test_few_long_rows_and_columns_are_split(machine, shape, axis):
     machine.check(softmax, normal(*shape), axis)
     assert len(machine.sources) > framefuse.stats().kernels
+
+
+def test_a_thread_goes_down_a_short_column_by_itself(machine):
+    machine.check(lambda x: x.sum(axis=0), normal(9, 70_000 if has_gpu() else 2_100), kernels=1)
+    assert "fold(" not in machine.sources[0].text
 
 
 def test_reductions_over_any_axes(machine):

@@ -27,6 +27,7 @@ _SUMMED = set(
 _MULTIPLIED = set("var nanvar matmul dot einsum convolve".split())
 _PRODUCTS = {"prod"}
 _SCANS_AS_REDUCTIONS = {"cumsum": "sum", "nancumsum": "sum", "accumulate": "sum", "cumprod": "prod"}
+_SCANS_AS_REDUCTIONS["unwrap"] = "sum"  # of its corrections, which are as large as its operand
 _ROUNDED_IF_COMPLEX = set(
     """mul imul truediv itruediv multiply divide square reciprocal sqrt abs sign outer cumprod at
     round isclose""".split()

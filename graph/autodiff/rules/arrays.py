@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from framefuse.graph import ops, sizes
@@ -18,6 +18,7 @@ from framefuse.graph.types import contiguous_strides
 
 _ADD = ops.OPS["add"]
 _EXTREMA = ("maximum", "minimum", "fmax", "fmin")
+_WIDEST_PAD = 16  # that is searched for
 _EXPONENTIALS = {"logaddexp": "exp", "logaddexp2": "exp2"}
 
 
@@ -50,8 +51,47 @@ def _gather(g: Term, p: Forward) -> None:
     if (back := _rolled_back(index, g.shape, p.shape(0))) is not None:
         p.add(0, g.gather(g.shape, back))
         return
+    parts: Iterable[tuple[Term, Any]] = [(g, index)]
+    if (starts := _padding(index, g.shape, p.shape(0))) is not None:
+        p.add(0, g.view(p.shape(0), [axis + start for axis, start in zip(AXES, starts)]))
+        parts = _borders(g, index, starts, p.shape(0))
     with p.adjoints.adding_to(p.node.args[0]) as adjoint:
-        adjoint.scatter(g, g.shape, index, combine=_ADD, checked=False)
+        for part, places in parts:
+            adjoint.scatter(part, part.shape, places, combine=_ADD, checked=False)
+
+
+def _padding(index: Sequence[Any], shape: Shape, source: Shape) -> list[int] | None:
+    """If most of the result is the source as it is, where that starts. A scatter runs in order,
+    so it is left only the rest."""
+    if not shape or len(shape) != len(source) or any(isinstance(item, Term) for item in index):
+        return None
+    starts = []
+    for position, axis, length, inner in zip(index, AXES, shape, source):
+        extra = length - inner
+        if not isinstance(extra, int) or not 0 <= 2 * extra < sizes.estimate(inner):
+            return None
+        within = Symbol(lower=0, upper=inner - 1)
+        tried = sorted(range(min(extra, _WIDEST_PAD) + 1), key=lambda k: abs(2 * k - extra))
+        fits = (k for k in tried if sizes.substitute(position, {axis: within + k}) == within)
+        if (start := next(fits, None)) is None:
+            return None
+        starts.append(start)
+    return starts
+
+
+def _borders(
+    g: Term, index: Sequence[Size], starts: Sequence[int], source: Shape
+) -> Iterator[tuple[Term, Sequence[Size]]]:
+    """The strips around that middle, each with its own index."""
+    for axis, (start, inner) in enumerate(zip(starts, source)):
+        for first, length in (0, start), (start + inner, g.shape[axis] - start - inner):
+            if length != 0:
+                yield g.slice(axis, first, length), _moved(index, axis, first)
+        g, index = g.slice(axis, start, inner), _moved(index, axis, start)
+
+
+def _moved(index: Sequence[Size], axis: int, steps: Size) -> list[Size]:
+    return [sizes.substitute(position, {AXES[axis]: AXES[axis] + steps}) for position in index]
 
 
 def _rolled_back(index: Sequence[Any], shape: Shape, source: Shape) -> list[Size] | None:

@@ -78,6 +78,15 @@ def test_the_data_may_decide_the_number_of_parts():
     check(groups, TABLE, library_calls=0)
 
 
+@pytest.mark.parametrize("shift", [2**64, -(2**63), 2**63 - 1])
+def test_a_huge_shift_rolls_as_in_numpy(shift):
+    check(
+        lambda x, shifts: np.roll(x, shift) + np.roll(x, shifts[0]),
+        TABLE[0, :7],
+        np.array([-(2**63)]),
+    )
+
+
 def solve_each(matrices, right):
     solutions = np.zeros((len(matrices), 3))
     for k, matrix in enumerate(matrices):

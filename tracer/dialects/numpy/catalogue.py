@@ -178,6 +178,7 @@ def _special(target: Any, name: str) -> Entry | None:
 
 
 def _exported(target: Any, name: str) -> Entry | None:
+    name = name.removeprefix("cupy_")  # as its ufuncs are named after their kernels
     for library in ("numpy", "cupy"):
         for path in ("", *_SUBMODULES):
             module = sys.modules.get(f"{library}.{path}" if path else library)

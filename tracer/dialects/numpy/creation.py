@@ -233,7 +233,7 @@ def _diagonal_offsets(xp: Namespace, rows: Any, columns: Any) -> Term:
 def eye(
     xp: Namespace, N: Any, M: Any = None, k: Any = 0, dtype: Any = None, order: Any = "C"
 ) -> Term:
-    on_diagonal = xp.equal(_diagonal_offsets(xp, N, M), xp.integer(k))
+    on_diagonal = xp.equal(_diagonal_offsets(xp, N, M), xp.offset(k))
     return on_diagonal.copy(layout.named_order(order, 2), xp.dtype(dtype))
 
 
@@ -242,7 +242,7 @@ expands("identity")(lambda xp, n, dtype=None: eye(xp, n, dtype=dtype))
 
 @expands("tri")
 def tri(xp: Namespace, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Term:
-    return (_diagonal_offsets(xp, N, M) <= xp.integer(k)).to(xp.dtype(dtype))
+    return (_diagonal_offsets(xp, N, M) <= xp.offset(k)).to(xp.dtype(dtype))
 
 
 @expands("tril")
@@ -254,13 +254,13 @@ def tril(xp: Namespace, m: Any, k: Any = 0) -> Term:
 @expands("triu")
 def triu(xp: Namespace, m: Any, k: Any = 0) -> Term:
     m = _matrices(xp, m)
-    return xp.where(xp.tri(*m.shape[-2:], xp.integer(k) - 1, bool), m.dtype.type(0), m)
+    return xp.where(xp.tri(*m.shape[-2:], xp.offset(k) - 1, bool), m.dtype.type(0), m)
 
 
 def _triangle_indices(is_upper: bool, xp: Namespace, n: Any, k: Any = 0, m: Any = None) -> Any:
     for length in xp.integers([n, n if m is None else m]):
         xp.assume(sizes.at_most(0, length))  # NumPy takes a negative one for 0
-    offsets, k = _diagonal_offsets(xp, n, m), xp.integer(k)
+    offsets, k = _diagonal_offsets(xp, n, m), xp.offset(k)
     if xp.library != "numpy":
         raise NoRule("a layout of CuPy's choosing")
     return tuple(true_positions(offsets >= k if is_upper else offsets <= k))

@@ -150,6 +150,9 @@ def _expand(
 ) -> Any:
     xp = Namespace(builder, library)
     rule, operands = _rule(entry), xp.wrap(args)
+    is_ufunc = entry.library == "cupy" and hasattr(target, "nin")
+    if is_ufunc and not any(map(_is_on_device, args)):
+        raise NoRule("CuPy's ufuncs make arrays of scalars")
     if entry.name.startswith("ndarray.") and operands and not isinstance(operands[0], Term):
         if not isinstance(operands[0], np.generic):
             raise NoRule("a method of an array that is not modelled")

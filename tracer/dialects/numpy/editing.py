@@ -137,5 +137,5 @@ def unravel_index(xp: Namespace, indices: Any, shape: Any) -> tuple[Term, ...]:
     if not position.ndim:
         return tuple(found)
     table = xp.stack(found, -1)  # NumPy's results are the columns of one array
-    table = arranged(table, range(table.ndim))
+    table = arranged(table, [*layout.iteration_order([given], given.ndim), given.ndim])
     return tuple(table[..., axis] for axis in range(len(lengths)))

@@ -164,7 +164,8 @@ def roll(xp: Namespace, a: Any, shift: Any, axis: Any = None) -> Term:
     if axis is None:
         rolled = roll(xp, views.flat(x), shift, 0)
         return rolled if x.ndim == 1 else xp.reshape(rolled, x.shape)
-    shifts, axes = xp.integers(shift), [xp.axis(k, x.ndim) for k in xp.integers(axis)]
+    shifts = [xp.offset(each) for each in xp.integers(shift)]
+    axes = [xp.axis(k, x.ndim) for k in xp.integers(axis)]
     shifts, axes = (
         shifts * (len(axes) if len(shifts) == 1 else 1),
         axes * (len(shifts) if len(axes) == 1 else 1),

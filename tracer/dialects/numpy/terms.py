@@ -35,6 +35,7 @@ BOOL, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, "? i8 u8 f2 f4 f8
 NUMPY_VERSION = tuple(map(int, np.__version__.split(".")[:2]))
 
 _MAX_ELEMENTS = 2**46
+_MAX_OFFSET = 2**31  # from which `diagonal` raises
 _MAX_LISTED = 8  # elements of a vector that stands for a shape or the like
 _LOOK_BACK = 64  # nodes searched for a result to reuse; a bound keeps tracing linear
 
@@ -385,6 +386,13 @@ class Namespace:
             raise NoRule("a number that depends on the data is needed while tracing")
         size = self.integer(x)
         return self.builder.specialise(size) if isinstance(size, Expr) else size
+
+    def offset(self, x: Any) -> Size:
+        """An integer that is added to positions, which must not overflow."""
+        size = self.integer(x)
+        self.assume(sizes.less(size, _MAX_OFFSET))
+        self.assume(sizes.less(-_MAX_OFFSET, size))
+        return size
 
     def integers(self, x: Any) -> list[Size]:
         """One integer, or a sequence or a short vector of them."""

@@ -213,7 +213,7 @@ def rot90(xp: Namespace, m: Any, k: Any = 1, axes: Any = (0, 1)) -> Term:
 def diagonal(xp: Namespace, a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Term:
     a = xp.ndarray(a)
     rows, columns = xp.axes((axis1, axis2), a.ndim)
-    offset = xp.integer(offset)
+    offset = xp.offset(offset)
     starts = {rows: sizes.maximum(-offset, 0), columns: sizes.maximum(offset, 0)}
     length = sizes.minimum(*(a.shape[axis] - start for axis, start in starts.items()))
     kept = [axis for axis in range(a.ndim) if axis not in starts]

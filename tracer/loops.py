@@ -134,6 +134,9 @@ class Loops:
                 done = self._runner.run_pass(self._rewind(mark), loop)
                 rest = (self.run(p, loop, peeled + 1) for p in self._runner.merged(done.again))
                 return done.out + [path for out in rest for path in out]
+            if failure.peel and peeled == _MOST_PEELS:
+                if (out := self._roll_in_stages(mark, loop, trips)) is not None:
+                    return out
             return self._unroll_instead(mark, loop, trips, failure)
 
     def _over_objects(self, path: Path, loop: Loop, iterator: Any) -> list[Path]:
@@ -233,13 +236,43 @@ class Loops:
         self._cx.begin_step(path)
         return loop.item is not None and iteration.is_over_objects(self._cx, path.frame.stack[-1])
 
-    def _roll(self, mark: _Mark, loop: Loop, trips: Variable | None, peeled: int) -> list[Path]:
+    def _roll_in_stages(self, mark: _Mark, loop: Loop, trips: Variable | None) -> list[Path] | None:
+        """Passes that change its state for good, as from `best = None`, start a second loop."""
+        is_short = isinstance(trips, Const) and trips.value <= SHORT_TRIPS_FOR_LISTS
+        if is_short or mark.path.is_differentiated():
+            return None
+        moved: list[Path] = []
+        try:
+            out = self._roll(mark, loop, trips, _MOST_PEELS, moved)
+        except _CannotRoll:
+            return None
+        out = [path for path in out if path not in moved]
+        for path in self._runner.merged(moved):
+            out += self.run(path, loop, _MOST_PEELS + 1)
+        return out if len(self._cx.breaks) == mark.breaks else None
+
+    def _roll(
+        self,
+        mark: _Mark,
+        loop: Loop,
+        trips: Variable | None,
+        peeled: int,
+        moved: list[Path] | None = None,
+    ) -> list[Path]:
+        """moved: if given, it gets the passes that end in another state, which leave the loop."""
         entry = self._rewind(mark)
         head, given = self._merge([entry, self._guess(entry, loop)]), 0
         for _ in range(_MOST_ATTEMPTS):
             rolled = self._rolled
             initial = [incoming[given] for incoming in head.params.values()]
             node, done = self._trace_body(entry, head, initial, loop, trips)
+            if moved is not None:
+                moved[:] = [path for path in done.again if self._has_moved_on(head.path, path)]
+                done = Pass([path for path in done.again if path not in moved], done.out + moved)
+            for path in done.again if trips is not None else ():
+                self._cx.begin_step(path)
+                for cursor in iteration.cursors(self._cx, path.frame.stack[-1]):  # type: ignore[arg-type]
+                    path.heap[cursor] = head.path.heap[cursor]
             self._check_breaks(mark, done, trips)
             try:
                 after = self._merge_passes(head.path, entry, done.again)
@@ -256,6 +289,13 @@ class Loops:
                 raise _CannotRoll("the types of its variables change", peel=True)
             head, given, entry = after, 1, self._rewind(mark)
         raise _CannotRoll("its variables do not settle on types")
+
+    def _has_moved_on(self, head: Path, path: Path) -> bool:
+        try:
+            Merger(self._cx, [head, path], math.inf)
+        except Mismatch as mismatch:
+            return not mismatch.to_make_real
+        return False
 
     def _merge_passes(self, head: Path, entry: Path, again: Sequence[Path]) -> Merger:
         """A new object that takes the place of a real one is built at the end of its pass."""
@@ -338,7 +378,6 @@ class Loops:
                 ):
                     raise _CannotRoll("its body uses its iterator")
                 check_iterator(again.heap[cursor])
-                again.heap[cursor] = head.path.heap[cursor]
         return node, done
 
     def _check_breaks(self, mark: _Mark, done: Pass, trips: Variable | None) -> None:

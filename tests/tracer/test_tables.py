@@ -204,6 +204,24 @@ def test_a_given_table_notices_a_row_that_is_given_twice():
         assert (framefuse.stats().graph_breaks > 0) == is_shared
 
 
+def closest_pair(x):
+    best, least = None, 1.0
+    for i in range(len(x)):
+        for j in range(i):
+            if (gap := abs(x[i] - x[j])) < least:
+                best, least = {"pair": (i, j)}, gap
+    return best, least
+
+
+def test_a_loop_rolls_though_none_becomes_an_object():
+    check(closest_pair, X)
+    compiled, before = framefuse.compile(closest_pair, backend="eager"), framefuse.stats().graphs
+    for n in (70, 71, 80, 2, 3):
+        assert compiled(X[:n]) == closest_pair(X[:n])
+    assert framefuse.stats().graphs - before <= 2
+    assert framefuse.stats().graph_breaks == 0
+
+
 def horner(x, coefficients):
     result = 0
     for coefficient in coefficients:

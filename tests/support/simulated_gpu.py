@@ -222,8 +222,17 @@ for _name, _method in vars(np.ndarray).items():
 del ndarray.__iter__
 
 
+def _ufunc(twin):
+    """As in CuPy, an object that is named after its kernel."""
+    members = {"__module__": "cupy", "__call__": staticmethod(_forward(twin)), "nin": twin.nin}
+    ufunc = type("ufunc", (), members)()
+    ufunc.__name__ = f"cupy_{twin.__name__}"
+    return ufunc
+
+
 def _cupy_module():
     cupy = types.ModuleType("cupy")
+    cupy.exp, cupy.sqrt, cupy.maximum = map(_ufunc, (np.exp, np.sqrt, np.maximum))
     cupy.ndarray, cupy.asarray = ndarray, _forward(np.array)
     cupy.cuda = cuda = types.SimpleNamespace(alloc=_Pointer.allocate, device=0, stream=0)
     cuda.runtime = types.SimpleNamespace(getDevice=lambda: cuda.device)

@@ -9,7 +9,6 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -88,7 +87,7 @@ _EDGES |= {"constant": "constant", "fill": "constant", "symm": "symmetric"}
 
 def _filtered(x: Any, weights: Any, widths: Any, edge: str, fill: Any) -> Any:
     """A sum of shifted slices, which is reversed as any other stencil is."""
-    mode = _EDGES[edge]
+    mode: Any = _EDGES[edge]
     x = np.pad(x, widths, constant_values=fill) if mode == "constant" else np.pad(x, widths, mode)
     lengths = [n - k + 1 for n, k in zip(x.shape, weights.shape)]
     total = 0
@@ -131,7 +130,7 @@ def convolve2d(
     return _filtered(x, np.flip(weights), ends, boundary, fillvalue)
 
 
-VERSIONS: dict[str, list[Callable[..., Any]]] = {
+VERSIONS: dict[str, list[Any]] = {
     "scipy.special": [logsumexp, log_softmax, softmax],
     "scipy.linalg": [solve, inv, det, cholesky, cho_factor, solve_triangular, cho_solve],
     "scipy.ndimage": [correlate, convolve, laplace],

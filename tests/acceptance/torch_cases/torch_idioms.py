@@ -124,7 +124,7 @@ def function_with_defaults_under_an_untold_checkpoint(jit):
             return -context.rate * gradient, None
 
     def f(x):
-        return Reversal.apply(checkpoint(model, x)) + Reversal.apply(x.sin(), rate=3.0)
+        return Reversal.apply(checkpoint(model, x)) + Reversal.apply(x.sin(), 3.0)
 
     model = mlp()
     x = randn(2, 4).requires_grad_()

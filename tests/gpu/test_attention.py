@@ -41,7 +41,7 @@ def documents_with_alibi(q, k, v, at):
 
 def in_place_with_a_bias(q, k, v, at):
     scores = q @ k.swapaxes(1, 2) / 5
-    scores += np.triu(np.full_like(scores[0], -1e9), k=1)
+    scores += (1 - np.tril(np.ones_like(scores[0]))) * -1e9
     weights = np.exp(scores - np.max(scores, axis=-1, keepdims=True))
     weights /= np.sum(weights, axis=-1, keepdims=True)
     return (weights @ v).transpose(1, 0, 2).reshape(len(at), -1)
@@ -84,7 +84,7 @@ def fused(machine):
         (in_place_with_a_bias, np.float32, True),
         (normalised_afterwards, np.float32, False),
         (by_the_log_sum_exp, np.float32, True),
-        (scaled_in_the_exponent, np.float32, True),
+        (scaled_in_the_exponent, np.float16, True),
         (with_no_maximum_and_an_empty_row, np.float32, True),
     ],
 )

@@ -180,13 +180,15 @@ def test_only_the_mask_mod_decides(sources):
 
 
 def test_learned_biases(sources):
-    dense, by_distance, gain = leaf(LENGTH, LENGTH), leaf(2, 9), leaf(2)
+    """In float64, since a gain's gradient is a long sum that nearly cancels."""
+    shapes = (LENGTH, LENGTH), (2, 9), (2,)
+    dense, by_distance, gain = (leaf(*shape, dtype=torch.float64) for shape in shapes)
 
     def biased(score, b, h, q, k):
         return score * gain[h].exp() + dense[q, k] + by_distance[h, (k - q).clamp(-4, 4)]
 
     learned = dense, by_distance, gain
-    check_flex(operands(), learned, score_mod=biased, block_mask=block_mask(causal))
+    check_flex(operands(torch.float64), learned, score_mod=biased, block_mask=block_mask(causal))
     assert "atomic_add" in sources[1].text
 
 

@@ -31,7 +31,7 @@ QUERY_SHAPES: Shapes = {
 }
 KEY_SHAPES: Shapes = {
     (2, 128): Shape(64, 64, 4, 3),
-    (2, 256): Shape(128, 64, 8, 2),
+    (2, 256): Shape(128, 64, 8, 3),
     **_WIDE,
 }
 

@@ -18,6 +18,7 @@ import numpy as np
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.plan.terms import Replacer, Terms
 from framefuse.backends.triton.attention.bounds import Bounds, is_conversion
+from framefuse.backends.triton.attention.choices import as_choice
 from framefuse.backends.triton.attention.inlining import has_total
 from framefuse.backends.triton.attention.pattern import Attention, Skipping
 from framefuse.backends.triton.attention.softmax import name_of, totals_in, unscaled
@@ -86,6 +87,9 @@ class Masking(Bounds):
         if self._attention.keys.index not in term.symbols:
             return None
         name, found = name_of(term), None
+        choice = as_choice(self._terms, term) if term.dtype.kind == "f" else None
+        if choice:
+            return self._split_choice(*choice)
         if name == "where":
             found = self._split_choice(*term.operands)
         elif name == "add":

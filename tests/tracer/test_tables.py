@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import typing
 
 import numpy as np
 import pytest
@@ -220,6 +221,26 @@ def test_a_loop_rolls_though_none_becomes_an_object():
         assert compiled(X[:n]) == closest_pair(X[:n])
     assert framefuse.stats().graphs - before <= 2
     assert framefuse.stats().graph_breaks == 0
+
+
+class Options(typing.TypedDict):
+    scale: int
+
+
+def test_less_common_uses_of_builtin_containers():
+    def program(x):
+        queue = collections.deque([1, 2, 3], maxlen=3)
+        queue += [4]
+        queue.remove(3)
+        ordered = collections.OrderedDict(a=1, b=2)
+        try:
+            found = {Point(1, 2): Options(scale=2)}[1, 2]
+            found["offset"]
+        except KeyError as error:
+            is_reordered = ordered != collections.OrderedDict(b=2, a=1)
+            return x * found["scale"] * queue.index(4), str(error), is_reordered
+
+    check(program, X, backend="eager")
 
 
 def horner(x, coefficients):

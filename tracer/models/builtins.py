@@ -92,9 +92,8 @@ def _true_class(cx: Context, instance: Variable) -> type:
     if not cx.path.frame.is_ours:
         cx.require_certain_type(instance)
     cls = cx.class_of(instance)
-    is_over_data = cls is type(iter({0})) and isinstance(
-        cx.field(cx.resolve(instance), Field.CONTENTS), Data
-    )  # type: ignore[arg-type]
+    iterator: Any = cx.resolve(instance) if cls is type(iter({0})) else None
+    is_over_data = iterator is not None and isinstance(cx.field(iterator, Field.CONTENTS), Data)
     if is_over_data or (cls is types.GeneratorType and cx.is_stand_in(instance)):
         raise GraphBreak("the class of a builtin iterator is asked for")
     return cls

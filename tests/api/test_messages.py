@@ -64,13 +64,16 @@ def test_a_break_in_a_loop_names_the_loop_and_shows_none_of_our_frames():
 
 
 def test_a_break_inside_a_library_leads_with_the_users_line(logged):
+    file = "/lib/site-packages/scipy/checks.py"
+    digest = eval(compile("lambda x: zlib.crc32(x)", file, "eval"))
+
     def function(x):
-        return framefuse.disable(scale)(x * 2)
+        return digest(x * 2)
 
     framefuse.compile(function, backend="eager")(X)
-    message = logged("graph_breaks")[0]
-    assert_complete(message, "framefuse.disable(scale)", "", "", "")
-    assert re.search(r"inside .*directives.py:\d+, in disable", message)
+    (message,) = logged("graph_breaks")
+    assert_complete(message, "digest(x * 2)", "zlib.crc32", "nothing is fused", "custom_op")
+    assert f"inside {file}:1, in <lambda>" in message
 
 
 def test_a_recompile_and_one_too_many(logged):

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from framefuse.graph import sizes
 from framefuse.graph.builder import Builder
 from framefuse.graph.ir import Value
@@ -306,7 +308,10 @@ class Context:
         positional = [self.constant(argument) for argument in args]
         named = {name: self.constant(argument) for name, argument in kwargs.items()}
         try:
-            return self.wrap(function(*positional, **named))
+            with np.errstate(all="raise", under="ignore"):
+                return self.wrap(function(*positional, **named))
+        except FloatingPointError:  # which may warn, and only if the program comes this way
+            raise GraphBreak("an expression of constants signals a floating-point error") from None
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise self.error(error) from None
 

@@ -61,3 +61,14 @@ def test_characters_become_strings_again():
         return [letter.lower() + "!" for letter in text][-3:], f"{text[0]}{text[1]!r}"
 
     check(f, texts(0)[0], backend="eager")
+
+
+def test_numpy_constants_are_written_by_the_print_options_of_the_moment():
+    def describe(a):
+        third = np.float64(1) / 3
+        return a + 1, str(third), repr([third]), f"{third!r}", "%r" % third
+
+    compiled = framefuse.compile(describe, fullgraph=True)
+    for legacy in (False, "1.13"):
+        with np.printoptions(legacy=legacy):
+            assert compiled(np.ones(1))[1:] == describe(np.ones(1))[1:]

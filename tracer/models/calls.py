@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -157,21 +158,29 @@ def pure_of_type(
     returns: Type,
 ) -> Variable:
     structure = [numeric.plain_operand(cx, arg) for arg in (*args, *kwargs.values())]
-    if not all(map(_is_constant, structure)):
-        return numeric.library_call(cx, target, args, kwargs, returns)
-    named = dict(zip(kwargs, structure[len(args) :], strict=True))
-    return cx.fold(lambda: target(*structure[: len(args)], **named))
+    leaves = list(_leaves(structure))
+    if all(map(_is_constant, leaves)):
+        named = dict(zip(kwargs, structure[len(args) :], strict=True))
+        folded = cx.fold(lambda: target(*structure[: len(args)], **named))
+        # How NumPy's numbers are written depends on its print options at the time.
+        if not (numeric.is_string(folded) and any(isinstance(x, np.generic) for x in leaves)):
+            return folded
+    return numeric.library_call(cx, target, args, kwargs, returns)
 
 
-def _is_constant(structure: Any) -> bool:
+def _leaves(structure: Any) -> Iterator[Any]:
     if type(structure) is dict:
-        return _is_constant(list(structure.values()))
+        structure = list(structure.values())
+    elif type(structure) is slice:
+        structure = [structure.start, structure.stop, structure.step]
     if type(structure) in (tuple, list, set):
-        return all(map(_is_constant, structure))
-    if type(structure) is slice:
-        return _is_constant((structure.start, structure.stop, structure.step))
-    plain = constants.is_plain_data(structure) or type(structure) is range
-    return plain or constants.is_frozen_object(structure)
+        yield from itertools.chain.from_iterable(map(_leaves, structure))
+    else:
+        yield structure
+
+
+def _is_constant(leaf: Any) -> bool:
+    return constants.is_plain_data(leaf) or type(leaf) is range or constants.is_frozen_object(leaf)
 
 
 def _run(model: Model, cx: Context, args: Sequence[Variable], kwargs: Mapping[str, Any]) -> Outcome:

@@ -69,7 +69,7 @@ _programs: dict[int, tuple[weakref.ref[CodeType], Program]] = {}  # code objects
 
 def program_of(code: CodeType) -> Program:
     key = id(code)
-    if key not in _programs:
+    if key not in _programs or _programs[key][0]() is not code:  # Ctrl-C can cut a callback short
         reference = weakref.ref(code, lambda _, forget=_programs.pop: forget(key, None))  # type: ignore[misc]
         _programs[key] = reference, Program(code)
     return _programs[key][1]

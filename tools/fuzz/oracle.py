@@ -63,12 +63,13 @@ class Verdict:
         return f"{self.kind} {self.detail.partition(': ')[0]}"
 
 
-def judge(source: str, setup: Setup) -> Verdict:
+def judge(source: str, setup: Setup, on_plain_done: Callable[[], None] = lambda: None) -> Verdict:
     try:
         with time_limit(setup.plain_seconds):
             want, doubtful = _observe(source, setup, lambda fn, **_: setup.around(fn))
     except (OutOfTime, Exception) as error:
         return Verdict("skipped", repr(error))
+    on_plain_done()
     framefuse.reset()
 
     def jit(fn: Any, **options: Any) -> Any:

@@ -21,6 +21,7 @@ class Worker:
         self._start()
 
     def judge(self, source: str) -> Verdict:
+        self._is_plain_done.clear()
         self._pipe.send(source)
         self._served += 1
         try:
@@ -34,12 +35,15 @@ class Worker:
         if verdict.kind in ("hung", "crashed") or self._served == _PROGRAMS_PER_CHILD:
             self._child.kill()
             self._child.join()
+            if verdict.failed and not self._is_plain_done.is_set():
+                verdict = Verdict("skipped", f"plain NumPy {verdict.kind}")
             self._start()
         return verdict
 
     def _start(self) -> None:
         context = multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
+        self._is_plain_done = context.Event()
         self._child = context.Process(target=self._serve, args=(theirs,), daemon=True)
         self._child.start()
         self._served = 0
@@ -53,4 +57,4 @@ class Worker:
             except EOFError:
                 return
             signal.setitimer(signal.ITIMER_VIRTUAL, _WORKING_SECONDS)
-            pipe.send(judge(source, self._setup))
+            pipe.send(judge(source, self._setup, self._is_plain_done.set))

@@ -73,7 +73,8 @@ def is_library_call(node: Node) -> bool:
     if isinstance(getattr(node.call.target, "__self__", None), np.ufunc):
         return True
     owner = getattr(node.call.target, "__objclass__", node.call.target)
-    if (getattr(owner, "__module__", None) or "").partition(".")[0] in _ARRAY_LIBRARIES:
+    module = getattr(owner, "__module__", None) or type(owner).__module__  # as for CuPy's ufuncs
+    if module.partition(".")[0] in _ARRAY_LIBRARIES:
         return True
     makes_array = any(map(is_array, (*node.results, *node.writes)))
     return makes_array and not node.call.effect and any(map(is_array, node.operands()))

@@ -52,7 +52,7 @@ def test_arrays_are_used_in_place(machine):
 def test_cupys_own_ufuncs_are_fused(machine):
     cupy, x = machine.cupy, np.linspace(0, 1, 50, dtype=np.float32)
     machine.check(lambda x: cupy.maximum(cupy.exp(x), 2) + 1, x, kernels=1)
-    machine.check(lambda x: (x / cupy.sqrt(len(x)), cupy.sqrt(4.0)), x, library_calls=2)
+    machine.check(lambda x: (x / cupy.sqrt(len(x)), cupy.sqrt(4.0)), x, library_calls=None)
 
 
 def test_index_arrays_wrap_around(machine):

@@ -206,8 +206,11 @@ def einsum(
     dtype = xp.common_dtype(*operands)
     if isinstance(optimize, Term):
         optimize = bool(optimize)
-    is_optimised = optimize is not False
-    if dtype == FLOAT16 or (is_optimised and (len(operands) == 1 or xp.library != "numpy")):
+    # CuPy gives a pair to `matmul`, which has no path to choose and sums float16 in float32.
+    is_matmul = xp.library == "cupy" and len(operands) == 2 and type(optimize) is bool
+    is_optimised = optimize is not False and not is_matmul
+    sums_halves = dtype == FLOAT16 and not is_matmul
+    if sums_halves or (is_optimised and (len(operands) == 1 or xp.library != "numpy")):
         raise NoRule("the library has its own way with these")
     if len(operands) == 1 and output and set(inputs[0]) == set(output):
         return _labelled(operands[0], inputs[0], output)

@@ -72,6 +72,10 @@ def with_no_maximum_and_an_empty_row(q, k, v, at):
     return weights @ v / (weights.sum(-1, keepdims=True) + 1e-6)
 
 
+def widened_by_its_scale(q, k, v, at):
+    return softmax(q @ k.swapaxes(1, 2) / np.sqrt(12) - v[:, None, :, 0]) @ v
+
+
 def fused(machine):
     return [source for source in machine.sources if "fade" in source.text]
 
@@ -83,6 +87,7 @@ def fused(machine):
         (documents_with_alibi, np.float16, True),
         (in_place_with_a_bias, np.float32, True),
         (normalised_afterwards, np.float32, False),
+        (widened_by_its_scale, np.float16, True),
         (by_the_log_sum_exp, np.float32, True),
         (scaled_in_the_exponent, np.float16, True),
         (with_no_maximum_and_an_empty_row, np.float32, True),
@@ -92,6 +97,17 @@ def test_spellings(machine, fn, dtype, skips):
     machine.check(fn, *operands(dtype), rtol=4e-3 if dtype == np.float16 else 2e-5)
     (source,) = fused(machine)
     assert ("stop" in source.text) == skips
+
+
+@pytest.mark.parametrize("name", ["simulated cupy", "gpu cupy"])
+def test_cupys_einsum_of_halves(name):
+    def f(q, k, v, at):
+        scores = np.einsum("bid,bjd->bij", q, k, optimize=True) / 4
+        return np.einsum("bij,bje->bie", softmax(scores), v)
+
+    with machine_named(name) as machine:
+        machine.check(f, *operands(np.float16, 40), rtol=1e-2)
+    assert fused(machine)
 
 
 def test_a_list_of_heads(machine):

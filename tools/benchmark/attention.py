@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import framefuse
 
-SAMPLES, REPEATS = 7, 10
+SAMPLES, REPEATS = 25, 10
 
 
 def causal(batch, head, query, key):

@@ -201,7 +201,8 @@ class BlockWriter(StageWriter):
     def _narrowed(self, text: str, like: ir.Term) -> str:
         if is_bfloat16(like):
             return f"{text}.to(tl.bfloat16)"
-        return self._cast(text, self._dtype, like.dtype)
+        text = self._cast(text, self._dtype, like.dtype)
+        return f"opaque({text})" if like.dtype == np.float64 else text
 
     def _dot(self, left: str, right: str, total: str, dtype: np.dtype[np.generic]) -> str:
         if not is_bfloat16(self._kernel.query):

@@ -46,4 +46,4 @@ def lend_loops(library: Library, units: Iterable[str]) -> None:
     }:
         loop = inner_loop(ops.BORROWED[name], np.dtype(f"{kind}{int(bits) // 8}"))
         assert loop is not None
-        (ctypes.c_void_p * 2).from_address(library.address(variable))[:] = loop
+        (ctypes.c_void_p * 2).from_address(library.address(variable))[:] = [*loop]

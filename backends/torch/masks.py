@@ -60,7 +60,7 @@ def _made_from_nothing(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for node in graph.nodes:
         is_pure = node.call is not None and not node.call.effect
-        if is_pure and found.issuperset(filter(is_tensor, node.operands())):
+        if is_pure and all(each in found for each in node.operands() if is_tensor(each)):
             found.update(node.results)
     return found
 

@@ -171,6 +171,19 @@ def test_cupy_and_numpy_arrays_do_not_mix(on_device, source):
         on_device(source)
 
 
+@pytest.mark.parametrize(
+    "call", ["arange({})", "zeros({})", "triu_indices(3, {})", "linspace(0, 1, {})", "eye({})"]
+)
+def test_a_count_on_the_device_does_not_put_the_result_there(on_device, call):
+    with pytest.raises(NoRule, match="does not hand"):
+        on_device("np." + call.format("i[1]"))
+
+
+def test_numpy_hands_cupy_the_calls_that_dispatch(on_device):
+    results, _ = on_device("np.roll(x, i[1]), np.where(True, 0, x), np.add.accumulate(x)")
+    assert {result.type.library for result in results} == {"cupy"}
+
+
 def test_coverage_table_finds_a_lowered_call_for_every_rule():
     tables = dict(coverage_table.sections())
     levels = {name: cpu for name, (cpu, _) in tables["Functions"].items()}

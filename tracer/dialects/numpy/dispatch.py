@@ -74,7 +74,7 @@ class NumpyDialect:
             folded = _fold(target, args, kwargs)
             if folded is not _NOT_FOLDED:
                 return folded
-        library = _library(entry, args, values)
+        library = _library(entry, args, kwargs, values)
         mark = len(builder.nodes)
         try:
             try:
@@ -113,19 +113,35 @@ def _fold(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     return _NOT_FOLDED if mutable else result
 
 
-def _library(entry: Entry, args: Sequence[Any], values: Sequence[Value]) -> str:
+def _library(
+    entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any], values: Sequence[Value]
+) -> str:
     if entry.twin in (operator.getitem, operator.setitem) and _is_on_device(args[0]):
         # CuPy takes NumPy's arrays as subscripts.
         values = [leaf for leaf in leaves((args[0], args[2:])) if isinstance(leaf, Value)]
     libraries = {value.type.library for value in values if isinstance(value.type, ArrayType)}
-    converts = entry.name in _HOST_ONLY or entry.is_scalar_type
-    if entry.library == "numpy" and "cupy" in libraries and converts:
-        raise NoRule("NumPy does not convert a CuPy array")
+    if entry.library == "numpy" and "cupy" in libraries and not _defers(entry, args, kwargs):
+        raise NoRule("NumPy does not hand this call to CuPy")
     if entry.library == "cupy":
         libraries.add("cupy")
     if len(libraries) > 1 or not libraries <= {"numpy", "cupy"}:
         raise NoRule("the arrays belong to different libraries")
     return libraries.pop() if libraries else "numpy"
+
+
+def _defers(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether NumPy surely leaves a call with CuPy's arrays to CuPy, or makes no array in it."""
+    if entry.name in _HOST_ONLY or entry.is_scalar_type:
+        return False
+    is_of_ufunc = isinstance(getattr(entry.twin, "__self__", None), np.ufunc)
+    if entry.is_folded or is_of_ufunc or entry.name.startswith(("operator.", "ndarray.")):
+        return True
+    if not hasattr(entry.twin, "_implementation"):  # which marks `__array_function__` dispatch
+        return _is_on_device(kwargs.get("like"))
+    # A count, such as that of `linspace`, takes no part in the dispatch.
+    others = [leaf.type for leaf in leaves((args[1:], kwargs)) if _is_on_device(leaf)]
+    only_counts = all(kind.ndim == 0 and kind.dtype.kind in "iu" for kind in others)
+    return any(map(_is_on_device, leaves(args[:1]))) or not only_counts
 
 
 def _is_on_device(operand: Any) -> bool:

@@ -37,7 +37,10 @@ class Setup:
     backend: str = "c"
     checks: tuple[str, ...] = ()
     plain_seconds: float = 2  # of processor time; a slower program is skipped
-    around: Callable[[Any], Any] = lambda function: function  # wraps the plain and the compiled
+    around: Callable[[Any], Any] | None = None  # moves the plain and the compiled to CuPy
+
+    def placed(self, function: Any) -> Any:
+        return self.around(function) if self.around else function
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,14 @@ class Verdict:
 def judge(source: str, setup: Setup, on_plain_done: Callable[[], None] = lambda: None) -> Verdict:
     try:
         with time_limit(setup.plain_seconds):
-            want, doubtful = _observe(source, setup, lambda fn, **_: setup.around(fn))
+            want, doubtful = _observe(source, setup, lambda fn, **_: setup.placed(fn))
     except (OutOfTime, Exception) as error:
         return Verdict("skipped", repr(error))
     on_plain_done()
     framefuse.reset()
 
     def jit(fn: Any, **options: Any) -> Any:
-        return setup.around(framefuse.compile(fn, backend=setup.backend, **options))
+        return setup.placed(framefuse.compile(fn, backend=setup.backend, **options))
 
     with framefuse.config.patch(suppress_errors=False, disk_cache=False):
         try:
@@ -90,6 +93,8 @@ def judge(source: str, setup: Setup, on_plain_done: Callable[[], None] = lambda:
         return Verdict("skipped", doubtful)
     try:
         with time_limit(2 * JITTERED_RUNS * setup.plain_seconds):
+            if setup.around and (doubtful := _doubt_about_cupy(source, setup, want)):
+                return Verdict("skipped", doubtful)
             disturbed = instrumented(source)
             on_gpu = setup.backend == "triton"
             jitters = (Jitter(run, reorders_scans=on_gpu) for run in range(JITTERED_RUNS))
@@ -98,6 +103,15 @@ def judge(source: str, setup: Setup, on_plain_done: Callable[[], None] = lambda:
         return Verdict("skipped", repr(error))
     difference = next(_differences(want, got, others), None)
     return Verdict("ok", ran=ran) if difference is None else Verdict("wrong", difference)
+
+
+def _doubt_about_cupy(source: str, setup: Setup, on_cupy: Observation) -> str:
+    """CuPy warns of no undefined cast, and compiled code may do what CuPy does not implement."""
+    on_numpy, doubt = _observe(source, setup, lambda fn, **_: fn)
+    stops = [at for at in on_cupy if at.endswith("(stop)")]
+    if any(on_cupy[at] != on_numpy.get(at) for at in stops):
+        return "CuPy raises where NumPy does not"
+    return doubt
 
 
 def _origin(error: BaseException) -> str:
@@ -134,6 +148,10 @@ def _observe(
                 if _is_internal(error):
                     raise
                 result = error
+                lines = traceback.extract_tb(error.__traceback__)
+                seen[f"{call} (stop)"] = [at.lineno for at in lines if at.filename == "<fuzzed>"][
+                    :1
+                ]
         kinds = {str(w.message).partition(" encountered")[0] for w in caught}
         if any("invalid value encountered in cast" in str(w.message) for w in caught):
             doubt = "a float that no integer can hold was cast to one"
@@ -205,6 +223,8 @@ def _differences(want: Observation, got: Observation, others: list[Observation])
     """Where `got` is further from `want` than the disturbed runs `others` explain."""
     for at, expected in want.items():
         found, variants = got.get(at), [other.get(at) for other in others]
+        if at.endswith("(stop)"):
+            continue  # an exception is judged by its type
         if at.endswith("(warnings)") and set(found) <= set(expected):
             continue  # work whose result is not used may be dropped, with its warning
         if not isinstance(expected, np.ndarray):

@@ -111,6 +111,9 @@ class Jitter:
         size = np.abs(value).astype(np.float64)
         has_complex = value.dtype.kind == "c" or any(map(np.iscomplexobj, args[:2]))
         terms = max((x.size for x in operands), default=1) / max(value.size, 1)
+        if name == "einsum":
+            ones = (np.ones(np.shape(x)) for x in args[1:])
+            terms = _largest(np.einsum(args[0], *ones, optimize=True))
         if name in self._renamed:
             name, terms = self._renamed[name], value.size
         if name in _SUMMED | _MULTIPLIED | _PRODUCTS:

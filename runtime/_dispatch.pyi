@@ -10,6 +10,7 @@ RETURN_NONE: Final[int]
 TRACE: Final[int]
 LIBRARY: Final[int]
 SKIP: Final[int]
+UNWATCHED: Final[int]
 
 class Program:
     def __new__(

@@ -28,6 +28,9 @@ _LIBRARIES = frozenset(
     "numpy scipy pandas matplotlib sklearn sympy torch cupy cupyx triton numba jax dask distributed"
     " attr attrs bytecode IPython ipykernel _pytest pluggy setuptools _distutils_hack".split()
 )
+# It runs a callback again in the backward pass, which must save the same tensors as the first run.
+# The hook may be on for only one of the two.
+_REPEATS_CALLBACKS = "torch.utils.checkpoint"
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # functions of their own on 3.11
@@ -40,7 +43,7 @@ def skip_code(code: CodeType) -> None:
 
 def is_library(function: FunctionType) -> bool:
     """Whether a function belongs to the standard library or to a well-known package."""
-    return _policy(function) == _dispatch.LIBRARY
+    return _policy(function) in (_dispatch.LIBRARY, _dispatch.UNWATCHED)
 
 
 def is_users(code: CodeType, namespace: dict[str, Any]) -> bool:
@@ -70,6 +73,8 @@ def _policy_of(code: CodeType, namespace: dict[str, Any]) -> int:
     package, is_standard = _package(namespace), _is_standard(code.co_filename)
     if package == "framefuse" or code.co_name in _COMPREHENSIONS:
         return _dispatch.SKIP
+    if package == "torch" and dict.get(namespace, "__name__") == _REPEATS_CALLBACKS:
+        return _dispatch.UNWATCHED
     return _dispatch.LIBRARY if is_standard or package in _LIBRARIES else _dispatch.TRACE
 
 

@@ -526,6 +526,7 @@ int init_cache(PyObject *module)
                   PyModule_AddIntMacro(module, RETURN_TUPLE) ||
                   PyModule_AddIntMacro(module, RETURN_NONE) ||
                   PyModule_AddIntMacro(module, TRACE) || PyModule_AddIntMacro(module, LIBRARY) ||
-                  PyModule_AddIntMacro(module, SKIP) || PyModule_AddFunctions(module, functions);
+                  PyModule_AddIntMacro(module, SKIP) || PyModule_AddIntMacro(module, UNWATCHED) ||
+                  PyModule_AddFunctions(module, functions);
     return failed ? -1 : 0;
 }

@@ -144,7 +144,7 @@ typedef struct {
 } Cache;
 
 typedef enum { FINISHED, RUN_PLAIN } Outcome;
-typedef enum { UNDECIDED, TRACE, LIBRARY, SKIP } Policy;
+typedef enum { UNDECIDED, TRACE, LIBRARY, SKIP, UNWATCHED } Policy;
 
 /* Looks the call up, compiling on a miss, and runs what it finds. The hook must be off.
  * With FINISHED, *result is the call's result, or NULL if it raised. */

@@ -92,6 +92,8 @@ static Py_NO_INLINE Outcome dispatch_frame(Cache *cache, Evaluation *evaluation,
 static PyObject *evaluate_watched(Evaluation *evaluation, PyObject *function)
 {
     int policy = policy_of(function);
+    if (policy == UNWATCHED)
+        return evaluate_unwatched(evaluation);
     if (policy == SKIP || (policy == LIBRARY && !tracing_libraries))
         return descend(evaluate_plain, evaluation);
     PyObject *code = PyFunction_GET_CODE(function);

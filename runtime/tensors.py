@@ -35,8 +35,8 @@ def count_writes_to_lists(written: Sequence[Any]) -> None:
             torch.autograd.graph.increment_version(argument)
 
 
-def begin_checkpoint(options: tuple[tuple[str, Any], ...]) -> None:
-    """Marks where `torch.utils.checkpoint` was called, with these options, in a graph."""
+def begin_checkpoint(options: tuple[tuple[str, Any], ...], *arguments: Any) -> None:
+    """Marks where `torch.utils.checkpoint` was called, with these options and tensors."""
 
 
 def end_checkpoint() -> None:

@@ -42,10 +42,13 @@ def _enclose(nodes: Sequence[Node]) -> tuple[Node, Node]:
     begin, *inside, end = nodes
     again = _to_compute_again(inside)
     made = {result for node in again for result in node.results}
-    inputs = [*dict.fromkeys(v for node in again for v in node.operands() if v not in made)]
+    arguments = dict.fromkeys(begin.args[1:])
+    used = (value for node in again for value in node.operands() if value not in made)
+    inputs = [*arguments | dict.fromkeys(used)]
     graph = Graph(Region(tuple(inputs), [*again, Node(ops.EXIT, (), {"index": 0})]))
     state = Value(OBJECT)
-    entering = Call(_starter(graph.replay, dict(begin.args[0])), ((),), effect=True)
+    start = _starter(graph.replay, len(arguments), dict(begin.args[0]))
+    entering = Call(start, ((),), effect=True)
     return (
         attrs.evolve(begin, args=tuple(inputs), results=(state,), call=entering),
         attrs.evolve(end, args=(state, None), call=Call(next, effect=True)),
@@ -68,8 +71,14 @@ def _to_compute_again(nodes: Sequence[Node]) -> list[Node]:
     return kept[::-1]
 
 
-def _starter(again: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Iterator[None]]:
-    """torch's generator watches what is saved from its first step to its second."""
+def _starter(
+    again: Callable[..., Any], count: int, options: dict[str, Any]
+) -> Callable[..., Iterator[None]]:
+    """torch's generator watches what is saved from its first step to its second.
+
+    It saves the first `count` inputs, which the user passed. The others, such as a module's
+    buffers, may change before the backward pass.
+    """
     from torch.utils import checkpoint
 
     settings = (
@@ -81,7 +90,10 @@ def _starter(again: Callable[..., Any], options: dict[str, Any]) -> Callable[...
     )
 
     def start(*inputs: Any) -> Iterator[None]:
-        steps = checkpoint._checkpoint_without_reentrant_generator(again, *settings, *inputs)
+        arguments, captured = inputs[:count], inputs[count:]
+        steps = checkpoint._checkpoint_without_reentrant_generator(
+            lambda *saved: again(*saved, *captured), *settings, *arguments
+        )
         next(steps)
         return steps
 

@@ -141,6 +141,25 @@ def test_half_precision_is_rounded_after_each_call(dtype, always_fuse):
     assert framefuse.stats().kernels and not framefuse.stats().library_calls
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="the check would make the host wait")
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, low: x.masked_fill(x > 0, low) * 2,
+        lambda x, low: torch.full_like(x, low) + x,
+        lambda x, low: x.clamp(min=low) * 2,
+        lambda x, low: F.hardtanh(x.float(), -2.0, low) * 2,
+    ],
+)
+def test_a_number_that_torch_refuses_raises(f, always_fuse):
+    x, compiled = torch.randn(5).half().requires_grad_(), framefuse.compile(f, fullgraph=True)
+    want, got = f(x, -1.0), compiled(x, -1.0)
+    Comparison().check(*((y, torch.autograd.grad(y.sum(), x)) for y in (want, got)))
+    assert framefuse.stats().kernels
+    with pytest.raises((RuntimeError, ValueError), match=r"overflow|greater than"):
+        compiled(x, -1e9)
+
+
 def test_nan_and_infinity_pass_through_without_a_warning(always_fuse, recwarn):
     def f(x):
         return torch.stack([x.relu(), x.clamp(-1, 1), (x / 0).log(), x.softmax(0), F.gelu(x.exp())])

@@ -12,7 +12,7 @@ from framefuse.graph import ops
 from framefuse.graph.builder import NoRule
 from framefuse.tracer.dialects.numpy.broadcasting import elementwise, stretch
 from framefuse.tracer.dialects.numpy.terms import BOOL, Term
-from framefuse.tracer.dialects.torch.registry import Scope, expands, is_constant
+from framefuse.tracer.dialects.torch.registry import Scope, expands, is_constant, is_number
 from framefuse.tracer.dialects.torch.tensors import HALVES, numpy_dtype
 
 # By torch's names, the primitives that compute in the dtype of the result.
@@ -153,7 +153,7 @@ def where(xp: Scope, condition: Term, input: Any, other: Any) -> Term:
 
 
 expands("Tensor.where")(lambda xp, x, condition, other: xp.pick(condition, x, other))
-expands("masked_fill")(lambda xp, x, mask, value: xp.pick(mask, value, x))
+expands("masked_fill")(lambda xp, x, mask, value: xp.pick(mask, xp.checked(value), x))
 
 
 @expands("clamp clip")
@@ -163,7 +163,7 @@ def clamp(xp: Scope, input: Any, min: Any = None, max: Any = None) -> Term:
         if bound is not None:
             if isinstance(bound, Term) and bound.is_array:
                 xp.refuse_gradient()
-            limit = xp.operand(bound)
+            limit = xp.checked(bound)
             x = xp.pick(beyond(x, limit) | xp.isnan(limit), limit, x)
     return x
 
@@ -190,6 +190,8 @@ def hardtanh(
     xp: Scope, input: Term, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False
 ) -> Term:
     low, high = xp.operand(min_val), xp.operand(max_val)
+    if (is_number(min_val) or is_number(max_val)) and xp.device == "cpu":
+        xp.assume(low <= high)
     return xp.pick(input <= low, low, xp.pick(input >= high, high, input))
 
 
@@ -248,7 +250,7 @@ def convert(xp: Scope, input: Term, *_: Any, **options: Any) -> Term:
 
 
 def _filled(xp: Scope, shape: Any, value: Any) -> Term:
-    return stretch(xp.operand(value), shape)
+    return stretch(xp.checked(value), shape)
 
 
 @expands("full_like fill")

@@ -2,8 +2,8 @@
 
 A name such as "sum" serves the function, the method and the operator, and the method `sum_` too.
 One such as "functional.embedding" serves only that callable. A rule takes the call's arguments
-after a `Scope`, and need not check them, since torch has accepted them in a trial. It returns a
-term or a sequence of them, whose dtypes and layouts are put right afterwards.
+after a `Scope`. torch has accepted them in a trial, so only numbers that vary may need a check. It
+returns a term or a sequence of them, whose dtypes and layouts are put right afterwards.
 
 Rules are differentiated as they are written, so each is written to have torch's gradient: at kinks,
 and where a plainer formula would give `0 * inf`.
@@ -21,7 +21,7 @@ from framefuse.graph.builder import Builder, NoRule
 from framefuse.graph.sizes import Size
 from framefuse.graph.types import TensorType
 from framefuse.tracer.dialects.numpy.broadcasting import elementwise
-from framefuse.tracer.dialects.numpy.terms import BOOL, DType, Namespace, Term
+from framefuse.tracer.dialects.numpy.terms import BOOL, FLOAT64, DType, Namespace, Term
 from framefuse.tracer.dialects.torch.tensors import torch_dtype
 
 Rule = Callable[..., Any]
@@ -76,6 +76,17 @@ class Scope(Namespace):
         """A tensor or a number, in the dtype of the result unless another is given."""
         return self.term(x).to(self.result_dtype if dtype is None else dtype)
 
+    def checked(self, x: Any) -> Term:
+        """As `operand`, where torch raises for a number that half precision cannot hold.
+
+        On a GPU the check would make the host wait.
+        """
+        element = self.expected[0].element
+        if is_number(x) and element is torch.float16 and self.device == "cpu":
+            size = abs(self.operand(x, FLOAT64))
+            self.assume((size <= torch.finfo(element).max) | self.isinf(size))
+        return self.operand(x)
+
     def apply(self, name: str, *operands: Any) -> Term:
         """An elementwise primitive, on operands converted to the dtype of the result."""
         return elementwise(ops.OPS[name], self.result_dtype, *map(self.operand, operands))
@@ -101,6 +112,11 @@ class Scope(Namespace):
 
 def is_constant(x: Any, value: Any) -> bool:
     return not isinstance(x, Term) and x == value
+
+
+def is_number(x: Any) -> bool:
+    """Whether it is a number that varies, for which the trial had a stand-in."""
+    return isinstance(x, Term) and not x.is_array
 
 
 def _sample(x: Term) -> Any:

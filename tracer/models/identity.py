@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 
 from framefuse.graph.ir import Value
-from framefuse.graph.types import BOOL, INT, ScalarType
+from framefuse.graph.types import BOOL, INT, ScalarType, TensorType
 from framefuse.runtime.guards import DistinctObjects
 from framefuse.runtime.sources import Applied, Fixed, Source
 from framefuse.tracer import constants
@@ -80,8 +80,10 @@ def _are_new_or_given(cx: Context, arrays: Sequence[Value]) -> bool:
     unknown = {array for array in arrays if array not in cx.inputs.inputs}
     for node in cx.regions.body.walk():
         if (call := node.call) is not None:
-            if call.expansion is not None or not (call.aliases or call.effect):
+            if not (call.aliases or call.effect):
                 unknown.difference_update(node.results)
+            elif call.expansion is not None:  # torch's `contiguous` expands to a view of itself
+                unknown -= {v for v in node.results if not isinstance(v.type, TensorType)}
     return not unknown
 
 

@@ -91,9 +91,7 @@ class Backward:
         if not torch.is_grad_enabled() and all(map(is_plain_tensor, given)):
             found = self._launch(*numbers, *saved, *[each.contiguous() for each in given])
         if found is None:
-            for position, gradient in zip(
-                self._sources, self._by_autograd(numbers, saved, cotangents)
-            ):
+            for position, gradient in self._by_autograd(numbers, saved, cotangents).items():
                 gradients[position] = gradient
             return gradients
         for position, gradient in zip(self._computed, found):
@@ -104,10 +102,10 @@ class Backward:
 
     def _by_autograd(
         self, numbers: Sequence[Any], saved: Sequence[Any], cotangents: Sequence[Any]
-    ) -> Sequence[Any]:
+    ) -> dict[int, Any]:
         used = [k for k, cotangent in enumerate(cotangents) if cotangent is not None]
         if not used or not self._sources:
-            return ()
+            return {}
         is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():
             # Through a view of its own, an input gets no gradient by way of another input.
@@ -117,13 +115,19 @@ class Backward:
             for k in self._inputs.keys() - arguments.keys():
                 arguments[k] = self._stand_in(self._inputs[k].type, numbers)
             outputs = self.by_torch(*(arguments[k] for k in sorted(arguments)))
-        return torch.autograd.grad(
+        # A parameter may have been frozen since the forward pass.
+        wanted = [k for k in self._sources if arguments[k].requires_grad]
+        used = [k for k in used if outputs[k].requires_grad]
+        if not used or not wanted:
+            return {}
+        gradients = torch.autograd.grad(
             [outputs[k] for k in used],
-            [arguments[k] for k in self._sources],
+            [arguments[k] for k in wanted],
             [cotangents[k] for k in used],
             create_graph=is_recorded,
             allow_unused=True,
         )
+        return dict(zip(wanted, gradients))
 
     def _stand_in(self, kind: Any, numbers: Sequence[Any]) -> torch.Tensor:
         """For an input whose values no gradient depends on."""
@@ -152,13 +156,17 @@ def _dense(kind: TensorType) -> TensorType:
 
 def recorded(launch: Function, backward: Backward) -> Function:
     """`launch`, with `backward` as its node on the tape."""
+    buffers = frozenset(backward.constant)
 
     class Fused(torch.autograd.Function):
         @staticmethod
         def forward(context: Any, *arguments: Any) -> Any:
             outputs = launch(*arguments)
             context.numbers = [arguments[k] for k in backward.numbers]
-            context.save_for_backward(*[arguments[k] for k in backward.saved])
+            # An assignment to the `data` of a buffer does not reach a detached one.
+            context.save_for_backward(
+                *[arguments[k].detach() if k in buffers else arguments[k] for k in backward.saved]
+            )
             context.set_materialize_grads(False)
             if not all(backward.differentiable):
                 pairs = zip(outputs, backward.differentiable)
@@ -175,6 +183,9 @@ def recorded(launch: Function, backward: Backward) -> Function:
     def run(*arguments: Any) -> Any:
         for position in backward.constant:
             if arguments[position].requires_grad:  # it has come to need one in place
+                return backward.by_torch(*arguments)
+        for position in backward.saved:
+            if arguments[position].is_inference():  # which cannot be saved, and may not need to be
                 return backward.by_torch(*arguments)
         return apply(*arguments)
 

@@ -38,8 +38,9 @@ def is_size_query(node: Node) -> bool:
 
 
 def is_plain_tensor(cotangent: Any) -> bool:
-    """Whether a kernel can read it, as it cannot a batched or a sparse one."""
-    return type(cotangent) is torch.Tensor and torch._C._has_storage(cotangent)
+    """Whether a kernel can read it, as it cannot a batched or a sparse one, or symbolic zeros."""
+    is_stored = type(cotangent) is torch.Tensor and torch._C._has_storage(cotangent)
+    return is_stored and not cotangent._is_zerotensor()
 
 
 def escaping_values(nodes: Sequence[Node]) -> set[Value]:

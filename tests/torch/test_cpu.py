@@ -52,6 +52,12 @@ def test_products_and_their_gradients_are_exact(name, dtype):
     assert torch.equal(want.relu_(), got.relu_()) and want.stride() == got.stride()
 
 
+def test_a_product_takes_a_gradient_of_symbolic_zeros():
+    a, b = whole(20, 30).requires_grad_(), whole(30, 40).requires_grad_()
+    compiled(lambda a, b: a @ b)(a, b).sgn().sum().backward()
+    assert not a.grad.any() and not b.grad.any()
+
+
 def test_products_under_autocast_are_rounded_once():
     given = [whole(*shape).requires_grad_() for shape in ((40, 300), (24, 300), (24,))]
     with torch.autocast("cpu", torch.bfloat16):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from compare import Comparison
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 import framefuse
 
@@ -95,6 +95,49 @@ def test_higher_and_batched_derivatives_of_a_fused_group(always_fuse):
     assert torch.autograd.gradgradcheck(lambda x: f(x, x.sin()), (x,))
 
 
+def test_a_buffer_may_be_given_new_data_before_the_backward_pass(always_fuse):
+    def f(x, centre):
+        return ((x - centre) ** 2).sum()
+
+    x, gradients = randn(5, requires_grad=True), []
+    for function in (f, compiled(f)):
+        centre = torch.ones_like(x)
+        loss = function(x, centre)
+        centre.data = torch.zeros_like(x)
+        gradients += torch.autograd.grad(loss, x)
+    Comparison().check(*gradients)
+
+
+def test_a_tensor_from_inference_mode_is_not_saved(always_fuse):
+    def f(x, bias):
+        return (x + bias).tanh().sum()
+
+    with torch.inference_mode():
+        bias = randn(5)
+    x = randn(5, requires_grad=True)
+    Comparison().check(*(torch.autograd.grad(each(x, bias), x) for each in (f, compiled(f))))
+
+
+def test_a_parameter_may_be_frozen_before_the_backward_pass(always_fuse):
+    x, y = randn(5, requires_grad=True), randn(5, requires_grad=True)
+    losses = [each(x, y).sum() for each in (chain, compiled(chain))]
+    y.requires_grad_(False)
+    Comparison().check(*(torch.autograd.grad(loss, x, create_graph=True) for loss in losses))
+
+
+def test_a_fused_group_takes_a_gradient_of_symbolic_zeros(always_fuse):
+    x = randn(5, requires_grad=True)
+    compiled(chain)(x, x).sgn().sum().backward()
+    assert not x.grad.any()
+
+
+def test_a_contiguous_tensor_stays_itself():
+    def f(x):
+        return x.contiguous() is x, x.T.contiguous() is x, x[:] is x
+
+    assert compiled(f)(randn(2, 3)) == (True, False, False)
+
+
 def test_a_checkpoint_saves_only_its_inputs():
     def block(x):
         return (x.sin() @ weight).cos() @ weight
@@ -112,6 +155,67 @@ def test_a_checkpoint_saves_only_its_inputs():
     left, got = saved_by(compiled(lambda x: checkpoint(block, x, use_reentrant=False)))
     Comparison().check(want, got)
     assert kept > 0 == left
+
+
+class Tracking(nn.Linear):
+    def forward(self, x):
+        out = super().forward(x).tanh()
+        self.bias.data.mul_(0.5)
+        return out
+
+
+class Penalised(nn.Linear):
+    def forward(self, x):
+        out = super().forward(x).tanh()
+        self.penalty = out.square().mean()
+        return out
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "make", [lambda: nn.BatchNorm1d(4), lambda: Tracking(4, 4), lambda: Penalised(4, 4)]
+)
+def test_a_checkpoint_has_eagers_effects(make, reentrant, always_fuse):
+    def train(wrap):
+        torch.manual_seed(0)
+        layer, x = make().to(DEVICE), randn(6, 4, requires_grad=True)
+        out = wrap(lambda x: checkpoint(layer, x, use_reentrant=reentrant))(x)
+        (out.sin().sum() + getattr(layer, "penalty", 0)).backward()
+        return x.grad, [*layer.state_dict().values()]
+
+    Comparison(rtol=1e-4).check(train(lambda f: f), train(framefuse.compile))
+
+
+def test_a_checkpoint_checks_only_its_arguments_for_changes():
+    def f(x):
+        return checkpoint(lambda x: x.sin() + shift, x, use_reentrant=False).sum()
+
+    x, shift = randn(4, requires_grad=True), randn(4)
+    first, second = compiled(f)(x), compiled(f)(x)
+    shift.add_(1)
+    Comparison().check(x.detach().cos(), torch.autograd.grad(first, x)[0])
+    x.detach().add_(1)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        second.backward()
+
+
+@pytest.mark.parametrize("compiled_pass", ["forward", "backward"])
+def test_a_checkpoint_that_torch_runs_saves_the_same_twice(compiled_pass, always_fuse):
+    def block(x):
+        return chain(x @ weight, x) @ weight
+
+    def forward(x):
+        return checkpoint(block, x, use_reentrant=False, context_fn=noop_context_fn).sum()
+
+    def backward(loss):
+        return torch.autograd.grad(loss * 2, weight)
+
+    x, weight = randn(3, 4, requires_grad=True), randn(4, 4, requires_grad=True)
+    if compiled_pass == "forward":
+        got = backward(framefuse.compile(forward)(x))
+    else:
+        got = framefuse.compile(backward)(forward(x))
+    Comparison().check(backward(forward(x)), got)
 
 
 def test_layers_share_a_mask_until_it_changes():

@@ -27,6 +27,7 @@ def is_plain(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
         and tensor.dtype is dtype
         and torch._C._has_storage(tensor)
         and not tensor.is_neg()
+        and not tensor._is_zerotensor()
     )
 
 

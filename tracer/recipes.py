@@ -200,6 +200,8 @@ class Writer:
             return self._generator(fields[Field.FRAME])
         elif Field.SEQUENCE in fields or cls in (enumerate, zip):
             return self._iterator(cls, fields)
+        elif cls is set and not fields[Field.ITEMS].parts:  # type: ignore[attr-defined]
+            return self.call(set_from, fields[Field.ITEMS].form)  # type: ignore[attr-defined]
         elif cls is types.FunctionType:
             closure = fields.get("__closure__", NONE)
             reference = self.call(_function, fields["__code__"], fields[Field.HOME], closure)
@@ -324,10 +326,18 @@ def _pick(tag: int, tags: tuple[int, ...], *members: Any) -> Any:
     return members[tags.index(tag)]
 
 
+def set_from(history: tuple[Any, ...]) -> set[Any]:
+    """A call that returns a set goes on with that very set, since a copy may have another order."""
+    found: set[Any] = set()
+    for method, arguments in history:
+        if type(result := method(found, *arguments)) is set:
+            found = result
+    return found
+
+
 def _fill_set(target: set[Any], history: Any, variables: Any, objects: Any) -> None:
     real = dict(zip(variables, objects, strict=True))
-    for method, arguments in history:
-        method(target, *map_leaves(lambda x: real[x] if isinstance(x, Variable) else x, arguments))
+    target |= set_from(map_leaves(lambda x: real[x] if isinstance(x, Variable) else x, history))
 
 
 def _set_present(target: Any, name: str, value: Any) -> None:

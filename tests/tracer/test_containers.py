@@ -162,3 +162,17 @@ def test_an_iterator_stays_past_the_end_of_a_list_that_shrinks(make, has_ended):
         return x, list(iterator)
 
     check(shrink_and_grow, X, backend="eager", fullgraph=False)
+
+
+@pytest.mark.parametrize("step", [7, 8, 24])
+def test_a_set_made_from_others_has_the_order_that_python_gives_it(step):
+    def program(x):
+        a, b = set(range(0, 7 * step, step)), set(range(0, 200, 9))
+        keys = dict.fromkeys(range(0, 19 * step, step))
+        made = [a - {step}, a | b, a & b, b ^ a, b - a, set(keys), keys.keys() - a]
+        for each in made:
+            each.add(3)
+        return x + 1, [list(each) for each in made], made
+
+    _, inside, returned = check(program, X, backend="eager")
+    assert inside == [list(each) for each in returned]

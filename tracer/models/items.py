@@ -13,7 +13,7 @@ from framefuse.tracer import constants
 from framefuse.tracer.context import Context
 from framefuse.tracer.inputs import LONGEST_CONTAINER
 from framefuse.tracer.models import given, tables
-from framefuse.tracer.recipes import container_base
+from framefuse.tracer.recipes import container_base, set_from
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import (
     Choice,
@@ -89,13 +89,6 @@ def history(cx: Context, target: Object) -> tuple[Any, ...]:
 
 def members(cx: Context, target: Object) -> set[Any]:
     return set_from(history(cx, target))
-
-
-def set_from(calls: tuple[Any, ...]) -> set[Any]:
-    found: set[Any] = set()
-    for method, arguments in calls:
-        method(found, *arguments)
-    return found
 
 
 def _ordered_members(cx: Context, target: Object) -> Sequence[Any]:

@@ -12,6 +12,7 @@ from framefuse.tracer.models import items, iteration, keys, open_lists, polyfill
 from framefuse.tracer.models.frames import inline_ours
 from framefuse.tracer.models.registry import Outcome, methods, models, models_each
 from framefuse.tracer.models.sequences import collect_first
+from framefuse.tracer.recipes import set_from
 from framefuse.tracer.signals import GraphBreak
 from framefuse.tracer.variables import (
     NONE,
@@ -63,11 +64,16 @@ def _collection(cx: Context, variable: Variable) -> Any:
         members = items.members(cx, variable)
         if any(isinstance(key, Variable) for key in members):
             raise GraphBreak("a set of objects made in the compiled code is combined with another")
-        return frozenset(members)
+        return members
     if isinstance(variable, Const):
         return variable.value
     found = iteration.all_items(cx, variable)
-    return None if found is None else _keys(cx, found)
+    if found is None:
+        return None
+    listed = _keys(cx, found)
+    if cx.class_of(variable) is dict and not _members(listed).parts:
+        return dict.fromkeys(listed)  # a set makes room for all of a dict's keys at once
+    return listed
 
 
 @models_each(set, frozenset)
@@ -104,9 +110,10 @@ def _method(cx: Context, method: Any, target: Variable, /, *args: Variable) -> O
     if name in _READING.split():
         if type(result) is set and _members(history).parts:
             return _new_set(cx, ((set.update, (tuple(result),)),))  # addresses fix its order
-        return _new_set(cx, ((_become, (history,)),)) if type(result) is set else cx.wrap(result)
+        return _new_set(cx, history) if type(result) is set else cx.wrap(result)
     cx.resize(target)
-    cx.write(target, method, *map(cx.wrap, arguments))
+    frozen = (frozenset(each) if type(each) is set else each for each in arguments)
+    cx.write(target, method, *(cx.wrap(tuple(x) if type(x) is dict else x) for x in frozen))
     cx.path.set_field(target, Field.ITEMS, _members(history))
     return target if name in _IN_PLACE.split() else NONE
 
@@ -119,10 +126,10 @@ def _on_keys(cx: Context, function: Any, *operands: Variable) -> Variable:
         if isinstance(operand, View) and operand.form == "keys":
             concrete.append((_keys_view, _keys(cx, items.view_items(cx, operand))))
         elif isinstance(operand, Object) and operand.cls is set:
-            concrete.append((items.set_from, items.history(cx, operand)))
+            concrete.append((set_from, items.history(cx, operand)))
         else:
             raise GraphBreak(f"a dict's view is combined with a {cx.class_of(operand).__name__}")
-    history = ((_become_result, (function, *concrete)),)
+    history = ((_result_of, (function, *concrete)),)
     if _members(history).parts:
         raise GraphBreak("the keys of a dict are combined, and some are objects")
     return _new_set(cx, history)
@@ -132,13 +139,5 @@ def _keys_view(found: Sequence[Any]) -> Any:
     return dict.fromkeys(found).keys()
 
 
-def _become_result(target: set[Any], function: Any, *operands: Any) -> None:
-    target |= function(*[make(argument) for make, argument in operands])
-
-
-def _become(target: set[Any], history: tuple[Any, ...]) -> None:
-    """Fill an empty set with what the last call of a history returns."""
-    scratch: set[Any] = set()
-    for method, arguments in history:
-        result = method(scratch, *arguments)
-    target |= result
+def _result_of(empty: set[Any], function: Any, *operands: Any) -> set[Any]:
+    return function(*[make(argument) for make, argument in operands])

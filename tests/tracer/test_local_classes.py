@@ -1,5 +1,7 @@
 """Classes and descriptors made inside compiled code."""
 
+from collections.abc import Sized
+
 import numpy as np
 import pytest
 from checks import check
@@ -78,3 +80,21 @@ def test_a_class_that_escapes_is_new_on_each_call(way_out):
     first, second = (next(iter(program(X + k))) for k in range(2))
     assert type(first()) is not type(second())
     np.testing.assert_equal([first().doubled(), second().doubled()], [X * 2, X * 2 + 2])
+
+
+def test_an_abstract_class_sees_the_methods_of_a_local_one():
+    def program(x):
+        class Pair:
+            def __len__(self):
+                return 2
+
+        return x + 1, isinstance(Pair(), Sized), issubclass(Pair, Sized)
+
+    check(program, X, fullgraph=False)
+
+
+def test_a_class_may_claim_a_builtin_class():
+    class Impostor:
+        __class__ = int
+
+    check(lambda x: (x + 1, isinstance(Impostor(), int)), X, fullgraph=False)

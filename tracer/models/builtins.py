@@ -125,7 +125,7 @@ def _plain_classes(cx: Context, variable: Variable) -> Any:
 def _isinstance(cx: Context, instance: Variable, wanted: Variable) -> Variable:
     cls = _true_class(cx, instance)
     if not constants.is_frozen_class(cls):
-        if not isinstance(cx.resolve(classes.lookup(cx, cls, "__class__")), Const):
+        if not is_const(classes.special(cx, instance, "__class__"), vars(object)["__class__"]):
             raise GraphBreak(f"{cls.__name__} overrides __class__")
     return _derives(cx, cls, wanted)
 
@@ -138,6 +138,8 @@ def _issubclass(cx: Context, cls: Variable, wanted: Variable) -> Variable:
 def _derives(cx: Context, cls: Any, wanted: Variable) -> Variable:
     """Guarded, since a class may get other bases or be registered with an abstract one."""
     candidates = _plain_classes(cx, wanted)
+    if any(type(base) is not type for base in candidates):  # its hook may look at the attributes
+        cx.inputs.require_lasting(cls)
     answer = cx.fold(functools.partial(issubclass, cls, cx.constant(wanted)))
     is_mutable = not constants.is_frozen_class(cls)
     for base in candidates:

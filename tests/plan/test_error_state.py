@@ -46,3 +46,13 @@ def test_it_warns_as_numpy_does(f):
             warnings.simplefilter("always")
             outcomes.append((version(np.arange(40.0) % 2).tolist(), [w.category for w in log]))
     assert outcomes[0] == outcomes[1]
+
+
+def test_constants_underflow_where_that_is_an_error():
+    def f(x):
+        return x + np.float64(1e-300) * np.float64(1e-300)
+
+    compiled = framefuse.compile(f)
+    compiled(np.ones(3))
+    with np.errstate(under="raise"), pytest.raises(FloatingPointError):
+        compiled(np.ones(3))

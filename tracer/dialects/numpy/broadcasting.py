@@ -88,7 +88,8 @@ def stretch(x: Term, shape: Sequence[Size], *, writeable: bool = False) -> Term:
 def elementwise(op: Op, dtype: DType, *operands: Term, **options: Any) -> Term:
     """A primitive on operands that already have its dtypes."""
     if op.ufunc is not None and not options and all(x.is_constant for x in operands):
-        with contextlib.suppress(FloatingPointError), np.errstate(all="raise", under="ignore"):
+        under: Any = "raise" if operands[0].xp.builder.float_errors_raise else "ignore"
+        with contextlib.suppress(FloatingPointError), np.errstate(all="raise", under=under):
             return Term(operands[0].xp, op.ufunc(*(x.operand for x in operands)))
     shape, aligned = align(operands)
     order = layout.iteration_order(aligned, len(shape))

@@ -52,3 +52,10 @@ def test_a_call_that_raises_changes_nothing():
         with pytest.raises(np.linalg.LinAlgError):
             compiled(np.ones((80, 2, 2)))
     assert framefuse.stats().library_calls == 0
+
+
+def test_repeated_knots_give_no_warning(recwarn):
+    args = np.linspace(-3, 3, 4000), np.array([-1.0, 0, 0, 2]), np.arange(4.0)
+    got = framefuse.compile(lambda x, knots, values: np.interp(x, knots, values))(*args)
+    np.testing.assert_equal(got, np.interp(*args))
+    assert not recwarn.list

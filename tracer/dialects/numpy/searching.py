@@ -108,12 +108,12 @@ def interp(space: Namespace, x: Any, xp: Any, fp: Any, left: Any = None, right: 
     tame = [choose(space, abs(v) < 1e100, v, np.nan) for v in (knots, values)]
     widths, rises = (v[1:] - v[:-1] for v in tame)
     space.assume((widths > 1e-100) & ~space.isnan(rises))
+    # The slopes may share a kernel with that check, and must not warn where it fails.
+    slopes = rises / choose(space, widths > 1e-100, widths, 1)
     inside = space.clip(keys, knots[0], knots[-1])
     piece = space.minimum(search(knots, inside, right=True), knots.size - 1) - 1
     offset, start = inside - _at(knots, piece), _at(values, piece)
-    between = choose(
-        space, space.equal(offset, 0), start, _at(rises / widths, piece) * offset + start
-    )
+    between = choose(space, space.equal(offset, 0), start, _at(slopes, piece) * offset + start)
     result = choose(space, keys >= knots[-1], values[-1], between)
     for beyond, end in ((keys < knots[0], left), (keys > knots[-1], right)):
         result = (

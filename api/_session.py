@@ -161,6 +161,9 @@ class _Session:
         )  # as most levels of a recursion are
         is_idle = not self.settings.fullgraph and (is_slight or is_mostly_small)
         stats.bump("graphs")
+        # torch's `checkpoint` repeats a call, and expects the same tensors to be saved.
+        if any(getattr(value.type, "requires_grad", False) for value in trace.graph.inputs):
+            self.cache.keeps_order = True
 
         def build() -> Entry:
             run = self.settings.compile_graph(trace.graph, examples)

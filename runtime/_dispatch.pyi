@@ -27,6 +27,7 @@ class Entry:
 
 class Cache:
     entries: list[Any]
+    keeps_order: bool
     closed: bool
     settings: Any
     def wake(self) -> None: ...

@@ -73,6 +73,9 @@ class Cache(_dispatch.Cache):
 
     Natively it has `entries` (the most recently hit first), `closed` (misses run the plain
     function and ask for no compile) and ``lookup(function, args) -> (entry, inputs) | None``.
+
+    With `keeps_order`, hits move no entry and new ones go last. A call then gets the entry that it
+    got before, even when a later one fits too.
     """
 
     def __init__(self) -> None:
@@ -85,7 +88,7 @@ class Cache(_dispatch.Cache):
         for dead in [old for old in self.entries if old.program.is_dead()]:
             with contextlib.suppress(ValueError):  # the background thread has replaced it
                 self.entries.remove(dead)
-        self.entries.insert(0, entry)
+        self.entries.insert(len(self.entries) if self.keeps_order else 0, entry)
         self.added += 1
 
     def add_later(
@@ -116,7 +119,7 @@ class Cache(_dispatch.Cache):
     def clear(self) -> None:
         self.entries.clear()
         self.wake()
-        self.closed, self.state, self.added = False, None, 0
+        self.closed, self.keeps_order, self.state, self.added = False, False, None, 0
 
     def explain_miss(self, function: Any, args: Sequence[Any]) -> list[str]:
         """Why each entry does not fit the call, without repeats, the most recently hit first."""

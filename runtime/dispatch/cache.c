@@ -122,7 +122,8 @@ static inline Entry *find(Cache *cache, const Call *call, Registers *registers)
         int holds = program_run(((Entry *)entry)->program, call, registers);
         if (likely(holds > 0)) {
             PyObject **items = PySequence_Fast_ITEMS(entries);
-            if (unlikely(i > 0) && i < PyList_GET_SIZE(entries) && items[i] == entry) {
+            if (unlikely(i > 0) && !cache->keeps_order && i < PyList_GET_SIZE(entries) &&
+                items[i] == entry) {
                 memmove(items + 1, items, i * sizeof *items);
                 items[0] = entry;
             }
@@ -364,6 +365,7 @@ static PyTypeObject CacheType = {
     .tp_dealloc = clear_and_free,
     .tp_members = (PyMemberDef[]){
         {"entries", T_OBJECT, offsetof(Cache, entries), READONLY},
+        {"keeps_order", T_BOOL, offsetof(Cache, keeps_order)},
         {"settings", T_OBJECT, offsetof(Cache, settings), READONLY},
         {"closed", T_BOOL, offsetof(Cache, closed), 0},
         {NULL},

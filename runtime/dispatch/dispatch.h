@@ -135,10 +135,10 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    PyObject *entries; /* a list, the most recently hit first */
+    PyObject *entries; /* a list, the most recently hit first unless `keeps_order` */
     PyObject *settings;
     Py_ssize_t exits_running, calls_under_exits;
-    char closed;
+    char closed, keeps_order;
     Nap nap;
     Timing plain, compiled; /* kept only while its code is adopted */
 } Cache;

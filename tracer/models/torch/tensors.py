@@ -33,7 +33,7 @@ _GLUE = tuple(
     nn.modules nn.functional nn._reduction nn.parameter nn.utils nn.init autograd.grad_mode
     autograd.function amp cpu.amp cuda.amp optim utils._contextlib utils._foreach_utils
     utils._pytree _jit_internal _VF backends compiler jit._trace distributions
-    _functorch.functional_call _dynamo.mutation_guard
+    _functorch.functional_call _dynamo.mutation_guard distributed.algorithms._checkpoint
     """.split()
 )
 _GLUE_FUNCTIONS = """

@@ -7,6 +7,8 @@ import types
 import weakref
 from typing import Any
 
+from framefuse.runtime.directives import Compiled
+
 
 class CompiledModule:
     """A second handle on a module: of a subclass of its class, and with the very same ``__dict__``.
@@ -21,8 +23,21 @@ class CompiledModule:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled_call(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        if name != "_compiled_call":
+            return super().__getattr__(name)  # type: ignore[misc]
+        # This one was made by calling the class, as a slice of a `Sequential` is. It runs plain.
+        module: Any = object.__new__(type(self).__bases__[-1])
+        object.__setattr__(module, "__dict__", vars(self))
+        return module
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return compiled_module, (self._compiled_call,)
+
+    def __copy__(self) -> Any:
+        call = self._compiled_call
+        module = call._target if isinstance(call, Compiled) else call
+        return compiled_module(copy.deepcopy(call, {id(module): copy.copy(module)}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return compiled_module(copy.deepcopy(self._compiled_call, memo))
@@ -32,7 +47,9 @@ _classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary(
 
 
 def compiled_module(call: Any) -> Any:
-    """`call` is the compiled callable of the module."""
+    """`call` is the compiled callable of the module. A plain module is returned as it is."""
+    if not isinstance(call, Compiled):
+        return call
     module = call._target
     base = type(module)
     if (cls := _classes.get(base)) is None:

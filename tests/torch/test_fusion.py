@@ -1,6 +1,8 @@
 """What is fused, and that torch cannot tell."""
 
+import copy
 import os
+import pickle
 
 import pytest
 import torch
@@ -216,6 +218,43 @@ def test_a_checkpoint_that_torch_runs_saves_the_same_twice(compiled_pass, always
     else:
         got = framefuse.compile(backward)(forward(x))
     Comparison().check(backward(forward(x)), got)
+
+
+@pytest.mark.parametrize("lengths", [(2, 4000), (4000, 2)])
+def test_a_checkpointed_call_is_repeated_by_the_same_graph(lengths):
+    def block(x):
+        return chain(x @ weight, x) @ weight
+
+    def gradient(function):
+        total = sum(checkpoint(function, x, use_reentrant=False).mean() for x in batches)
+        return torch.autograd.grad(total, weight)
+
+    weight, batches = (randn(64, 64) / 8).requires_grad_(), [randn(n, 64) for n in lengths]
+    Comparison(rtol=1e-3).check(gradient(block), gradient(compiled(block)))
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_a_checkpoint_wrapper_is_traced(always_fuse):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = checkpoint_wrapper(nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Tanh())).to(DEVICE)
+    x = randn(3, 4, requires_grad=True)
+    Comparison().check(*(torch.autograd.grad(f(x).sum(), x) for f in (model, compiled(model))))
+    assert framefuse.stats().kernels
+
+
+def test_a_slice_of_a_compiled_sequential_is_a_module():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(DEVICE), randn(3, 4)
+    part = compiled(model)[:1]
+    for each in (part, compiled(part), copy.deepcopy(part), pickle.loads(pickle.dumps(part))):
+        Comparison().check(model[0](x), each(x))
+
+
+def test_a_shallow_copy_of_a_compiled_module_has_its_own_attributes():
+    model, x = compiled(nn.Linear(4, 4).to(DEVICE)), randn(3, 4)
+    twin = copy.copy(model).eval()
+    assert model.training and twin.weight is model.weight and type(twin) is type(model)
+    Comparison().check(model(x), twin(x))
 
 
 def test_layers_share_a_mask_until_it_changes():

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from checks import check
 
 import framefuse
 
@@ -56,3 +57,15 @@ def test_constants_underflow_where_that_is_an_error():
     compiled(np.ones(3))
     with np.errstate(under="raise"), pytest.raises(FloatingPointError):
         compiled(np.ones(3))
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(1, "float64"), (2, "float32")])
+def test_scalar_code_compares_a_nan_without_a_warning(length, dtype):
+    def f(a, b):
+        q = a / b
+        return np.maximum(q, 0), np.minimum(1, q), np.clip(q, -1, 1), np.where(q > b, q, b)
+
+    a, b = np.full(length, np.nan, dtype), np.full(length, 2, dtype)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        check(f, a, b, exact=True, library_calls=0, dynamic=length > 1)
+    assert not caught

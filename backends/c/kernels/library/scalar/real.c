@@ -17,18 +17,14 @@ FF_INLINE _Bool ff_isfinite_T(T x) {
 
 FF_INLINE _Bool ff_signbit_T(T x) { return (S)ff_bits_T(x) < 0; }
 
-/* Compilers emit comparisons that raise "invalid" for a NaN, so these never compare one. */
+/* Compilers emit comparisons that raise "invalid" for a NaN, so these never compare one. It is
+ * cleared by its bits, since they would move the comparison ahead of a selection. */
 FF_INLINE _Bool ff_less_T(T a, T b) {
-  if (__builtin_constant_p(b) && b == b) return (a == a ? a : b) < b;
-  if (__builtin_constant_p(a) && a == a) return a < (b == b ? b : a);
-  _Bool unordered = __builtin_isunordered(a, b);
-  return ff_where_T(unordered, 0, a) < ff_where_T(unordered, 0, b);
+  U ordered = (U)__builtin_isunordered(a, b) - 1;
+  return ff_from_bits_T(ff_bits_T(a) & ordered) < ff_from_bits_T(ff_bits_T(b) & ordered);
 }
 
-FF_INLINE _Bool ff_less_equal_T(T a, T b) {
-  _Bool unordered = __builtin_isunordered(a, b);
-  return ff_where_T(unordered, 1, a) <= ff_where_T(unordered, 0, b);
-}
+FF_INLINE _Bool ff_less_equal_T(T a, T b) { return ff_less_T(a, b) | (a == b); }
 
 FF_INLINE T ff_minimum_T(T a, T b) { return ff_less_T(a, b) | (a != a) ? a : b; }
 

@@ -140,6 +140,17 @@ def test_a_contiguous_tensor_stays_itself():
     assert compiled(f)(randn(2, 3)) == (True, False, False)
 
 
+def test_a_tensor_that_is_passed_through_keeps_its_attributes():
+    def f(x, y):
+        chosen = x if x.sum() > 0 else y
+        return [getattr(each, "tag", None) for each in (chosen, x.contiguous(), x * 2, x[:])]
+
+    x, y = randn(3).abs(), randn(3)
+    x.tag = 4
+    assert framefuse.compile(f)(x, y) == [4, 4, None, None]
+    assert compiled(lambda x: hasattr((x * 2).contiguous(), "tag"))(x) is False
+
+
 def test_a_checkpoint_saves_only_its_inputs():
     def block(x):
         return (x.sin() @ weight).cos() @ weight

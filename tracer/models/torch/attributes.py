@@ -6,6 +6,7 @@ import weakref
 
 import torch
 
+from framefuse.graph.ir import Value
 from framefuse.graph.types import OBJECT
 from framefuse.runtime.sources import MISSING, Attribute, InstanceAttribute
 from framefuse.tracer.context import Context
@@ -44,7 +45,7 @@ def read(cx: Context, tensor: Data, name: str) -> Variable:
     if found is MISSING and source is not None:
         if not is_absent(held := cx.inputs.lookup(InstanceAttribute(source, name))):
             return held
-    if found is MISSING and cls is not None:
+    if found is MISSING and cls is not None and (source is not None or _is_new(cx, tensor.value)):
         raise cx.error(AttributeError(f"{cls.__name__!r} object has no attribute {name!r}"))
     if found is not MISSING and found is getattr(torch.Tensor, name, None):
         if callable(found):
@@ -56,6 +57,14 @@ def read(cx: Context, tensor: Data, name: str) -> Variable:
         if name in QUERIES or name in catalogue.PROPERTIES:
             return tensors.apply(cx, getattr, (tensor, Const(name)), {})
     raise GraphBreak(f"the attribute {name!r} of a tensor is not modelled")
+
+
+def _is_new(cx: Context, value: Value) -> bool:
+    """Whether it is surely not a tensor from outside, which may have attributes of the user's."""
+    for node in cx.regions.body.walk():
+        if node.call is not None and value in node.results:
+            return all(_is_new(cx, base) for base in node.aliases if base.type == value.type)
+    return False
 
 
 def write(cx: Context, tensor: Data, name: str, value: Variable) -> Variable:

@@ -47,6 +47,9 @@ def write_node(out: Writer, node: Node) -> None:
             out.scope[node]()
         else:
             (_WRITERS.get(node.op) or _WRITERS[node.op.kind])(out, node)
+    if out.mode.in_loop and not out.mode.in_vectors:
+        for value in filter(out.program.computed_indices.__contains__, node.results):
+            out.line(f"{out.name(value)} = ff_opaque({out.name(value)});")
     if not node.ends_region:
         lifetimes = out.program.lifetimes
         alive = lifetimes.before[node] if node.label is None else lifetimes.at_label[node.label]

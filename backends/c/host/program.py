@@ -98,6 +98,19 @@ class Program:
         }
 
     @functools.cached_property
+    def computed_indices(self) -> set[Value]:
+        """The ints that reach a load's index, and that the C compiler may trace to a comparison."""
+        indices = (node.kwargs["index"] for node in self.graph.nodes if node.op in _INDEXING)
+        used = {symbol for index in indices for size in index for symbol in sizes.symbols(size)}
+        return {
+            value
+            for node in self.graph.nodes
+            if node.op not in (ops.SIZE, ops.LOOP, ops.CALL, KERNEL)
+            for value in node.results
+            if value.size in used
+        }
+
+    @functools.cached_property
     def unaliased(self) -> set[Value]:
         """Inputs and allocations whose memory is reached through no pointer but their own."""
         nodes = self.graph.nodes

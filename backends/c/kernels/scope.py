@@ -193,9 +193,9 @@ class Scope:
         return render_size(size, self._symbol)
 
     def _symbol(self, symbol: Symbol) -> str:
-        return (
-            self.value(symbol.term).text if isinstance(symbol, Indirect) else self.symbols[symbol]
-        )
+        if isinstance(symbol, Indirect):
+            return f"ff_opaque({self.value(symbol.term).text})"
+        return self.symbols[symbol]
 
     def value(self, term: Term) -> Code:
         if term not in self.values:

@@ -62,6 +62,13 @@ FF_INLINE int64_t ff_size_modulo(int64_t a, int64_t b) {
   return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;
 }
 
+/* For an index that comes from data. If GCC sees that it was a comparison, and vectorises the load,
+ * it takes true for -1. */
+FF_INLINE int64_t ff_opaque(int64_t index) {
+  __asm__("" : "+r"(index));
+  return index;
+}
+
 FF_INLINE int64_t ff_size_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 FF_INLINE int64_t ff_size_max(int64_t a, int64_t b) { return a > b ? a : b; }

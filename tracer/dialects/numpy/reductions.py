@@ -107,6 +107,8 @@ def reduce(
     combine = combiner(ufunc, dtype)
     if ufunc in NORMALISING and (not axes or dtype == FLOAT16):
         raise NoRule("nothing to combine, or rounding that depends on the order")
+    if ufunc in (np.maximum, np.minimum, np.fmax, np.fmin) and dtype.kind == "c":
+        raise NoRule("which of several complex NaNs is picked depends on the order")
     shape = reduced_shape(x.shape, axes, keepdims)
     order = layout.iteration_order([x], x.ndim)
     if len(shape) < x.ndim:

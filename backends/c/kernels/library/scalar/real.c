@@ -90,13 +90,13 @@ FF_OUTLINE T ff_floor_divide_T(T a, T b) {
 
 FF_INLINE T ff_logaddexp_T(T a, T b) {
   if (a == b) return a + (T)0.693147180559945309417;
-  return (a > b ? a : b) + LIBM(log1p)(LIBM(exp)(-LIBM(fabs)(a - b)));
+  return ff_maximum_T(a, b) + LIBM(log1p)(LIBM(exp)(-LIBM(fabs)(a - b)));
 }
 
 FF_INLINE T ff_logaddexp2_T(T a, T b) {
   if (a == b) return a + 1;
   T excess = LIBM(log1p)(LIBM(exp2)(-LIBM(fabs)(a - b)));
-  return (a > b ? a : b) + (T)1.44269504088896340736 * excess;
+  return ff_maximum_T(a, b) + (T)1.44269504088896340736 * excess;
 }
 
 FF_INLINE uint16_t ff_to_bfloat16(float x) {

@@ -63,6 +63,7 @@ Outside these limits each is a library call.
 ``searchsorted``, ``digitize``  A rising table of under 65,536 entries, and at least as many keys.
 ``interp``                      Finite knots: up to 127 and at least as many points, or more with
                                 32 points for each.
+``max``, ``min`` and their kin  Real numbers.
 ``isin``                        Up to 16 candidates.
 ``median``                      Along axes with up to 27 elements, of an array with other axes.
 ``sort``                        Likewise, up to 9 elements.

@@ -334,7 +334,7 @@ class Vectors:
                 return vector if target == np.int32 else self.fit(vector, target)
             if target.kind == "u" and target.itemsize == self.width:
                 return None
-            vector = _convert(vector, whole)
+            vector = f"(({whole})ff_vtruncate_64_{self.suffix(source)}({vector}))"
         elif target.kind in "iu":
             vector = f"(({whole}){vector})"
         return vector if np.can_cast(source, target) else self.fit(vector, target)

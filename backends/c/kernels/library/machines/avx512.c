@@ -149,6 +149,10 @@ FF_INLINE V ff_vscale_T(V x, V n) {
   return x;
 }
 
+// for f64
+
+FF_INLINE VS ff_vtruncate_64_T(V x) { return __builtin_convertvector(x, VS); }
+
 // for f32
 
 FF_INLINE V ff_vwiden_half_T(VS bits) {

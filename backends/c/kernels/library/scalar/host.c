@@ -114,7 +114,7 @@ FF_INLINE _Bool ff_python_bit_count(int64_t n, int64_t *result) {
 
 FF_INLINE _Bool ff_python_truncate(double x, int64_t *result) {
   _Bool fits = __builtin_isless(__builtin_fabs(x), 0x1p63);
-  *result = FF_RARELY(!fits) ? 0 : (int64_t)x;
+  *result = FF_RARELY(!fits) ? 0 : FF_WHOLE(int64_t, x);
   return FF_RARELY(!fits);
 }
 

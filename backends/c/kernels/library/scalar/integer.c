@@ -120,11 +120,11 @@ FF_INLINE T ff_remainder_T(T a, T b, int *status) {
 
 // for i8 i16 i32 u8 u16
 
-#define ff_truncate_T(x) ((T)(int32_t)(x))
+#define ff_truncate_T(x) ((T)FF_WHOLE(int32_t, x))
 
 // for u32 i64
 
-#define ff_truncate_T(x) ((T)(int64_t)(x))
+#define ff_truncate_T(x) ((T)FF_WHOLE(int64_t, x))
 
 // for u64
 

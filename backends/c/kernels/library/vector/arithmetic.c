@@ -235,6 +235,13 @@ FF_INLINE VS ff_vtruncate_32_T(V x) {
   return __builtin_convertvector(narrow, VS);
 }
 
+FF_INLINE VS ff_vtruncate_64_T(V x) {
+  VS whole = {0};
+  _Pragma("GCC unroll 8") for (int lane = 0; lane < LANES; lane++)
+    whole[lane] = FF_WHOLE(int64_t, x[lane]);
+  return whole;
+}
+
 /* Integers of up to 51 bits: the rounder has them in its last bits. */
 FF_INLINE V ff_vfrom_small_T(VS n) { return (V)((VS)ALL(ROUNDER) + n) - (T)ROUNDER; }
 

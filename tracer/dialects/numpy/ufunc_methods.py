@@ -93,9 +93,23 @@ def outer(ufunc: np.ufunc, xp: Namespace, a: Any, b: Any, /, **options: Any) -> 
     return EXPANSIONS[ufunc.__name__](xp, left, b, **options)
 
 
+@functools.cache
+def _at_takes_weak_numbers() -> bool:
+    """NumPy 2.6 promotes a Python number in `at` as it does in a call."""
+    try:
+        np.add.at(np.zeros(1, np.uint8), 0, -1)
+    except OverflowError:
+        return True
+    return False
+
+
 def _second_operand(ufunc: np.ufunc, target: Term, values: Term) -> Term:
-    """NumPy takes a Python number at full precision here, and rounds each result to the target."""
+    """Older NumPy takes a Python number at full precision here, and rounds each result."""
     xp = target.xp
+    if values.is_weak and xp.library == "numpy" and _at_takes_weak_numbers():
+        if set(ufuncs.resolve(xp, ufunc, [target, values])) != {target.dtype}:
+            raise NoRule("the operation is done in another dtype")
+        return values.to(target.dtype)
     loop = ufuncs.resolve(xp, ufunc, [target, xp.strong(values)])
     wraps = target.dtype.kind in "iu" and loop[-1].kind in "iu" and ufunc in _MODULAR
     small = values.is_constant and values.cls is int and 0 <= values.operand < 2**7

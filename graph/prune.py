@@ -29,12 +29,12 @@ def _is_observable(node: Node) -> bool:
 
 
 def _may_meet_a_big_int(node: Node) -> bool:
-    """Replay goes on with ints of any size, and one that no float can hold raises here."""
+    """Replay goes on with ints of any size, and one that a dtype cannot hold raises here."""
     ints = [value.size for value in node.operands() if value.type == INT]
     if not any(s.hint is None and s.upper is None for size in ints for s in sizes.symbols(size)):
         return False
-    kinds = (getattr(result.type, "dtype", None) for result in node.results)
-    return any(dtype is not None and dtype.kind in "fc" for dtype in kinds)
+    kinds = (getattr(result.type, "dtype", None) for result in node.results if result.type != INT)
+    return any(dtype is not None and dtype.kind in "iufc" for dtype in kinds)
 
 
 class _Needs:

@@ -17,10 +17,11 @@ from framefuse.tracer.context import Context
 from framefuse.tracer.loops import CONSTANT_COUNTERS, Loops, Pass
 from framefuse.tracer.merge import Merger, Mismatch
 from framefuse.tracer.regions import Span
-from framefuse.tracer.signals import GraphBreak, Restart
+from framefuse.tracer.signals import GraphBreak, OverBudget, Restart
 from framefuse.tracer.state import Path
 
 MAX_PATHS_APART = 12  # paths at one step that cannot merge; the rest leave the graph there
+_MOST_IN_ONE_STEP = 256  # paths; each operand of two possible types doubles them
 
 
 @attrs.frozen
@@ -73,6 +74,8 @@ class Explorer:
             )
 
     def _take_first(self, pending: list[Path]) -> Path:
+        if sum(bool(path.answers) for path in pending) > _MOST_IN_ONE_STEP:
+            raise OverBudget("the operands of one call have too many possible types")
         if len(pending) > 1:
             pending.sort(key=lambda path: (path.position(), not path.answers))
             position = pending[0].position()

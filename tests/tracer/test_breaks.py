@@ -353,3 +353,13 @@ def test_work_that_is_long_past_does_not_keep_a_break_compiled():
         return large and compiled(large.pop())[0], framefuse.is_compiling()
 
     assert sum(mostly_idle()[1] for _ in range(3000)) < 1200
+
+
+def test_a_call_with_too_many_mixes_of_types_is_left_to_python():
+    def f(x):
+        scale = 1j if x[0] > 0 else 2.0
+        return np.array([item * scale for item in x])
+
+    x = np.arange(30.0)
+    np.testing.assert_array_equal(framefuse.compile(f, backend="eager")(x), f(x))
+    assert framefuse.stats().fallbacks == 1

@@ -11,12 +11,10 @@ from __future__ import annotations
 import argparse
 import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -59,30 +57,39 @@ PROGRAMS = {
     "NumPy, then loops": "import numpy" + LOOPS,
     "NumPy, then text": "import numpy" + TEXT,
 }
+VARIABLES = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # its idle threads spin, and add noise
 
 
-def processor_time() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def in_turn(*commands: list[str]) -> list[float]:
+    """The time that each takes."""
+    times = []
+    for command in commands:
+        start = time.perf_counter()
+        subprocess.run(command, check=True, env=VARIABLES)
+        times.append(time.perf_counter() - start)
+    return times
 
 
-def seconds(command: list[str], clock: Callable[[], float]) -> float:
-    variables = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # its idle threads spin, and add noise
-    start = clock()
-    subprocess.run(command, check=True, env=variables)
-    return clock() - start
+def on_one_core(*commands: list[str]) -> list[float]:
+    """The processor time of each. They share the core, and so any change in its speed."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    children = [os.posix_spawnp(command[0], command, VARIABLES) for command in commands]
+    ends = [os.wait4(child, 0) for child in children]
+    if any(status for _, status, _ in ends):
+        sys.exit("A program failed.")
+    return [usage.ru_utime + usage.ru_stime for _, _, usage in ends]
 
 
 def pairs(source: str, options: argparse.Namespace) -> list[tuple[float, float]]:
     """Times under `python` and under `framefuse run`."""
-    clock, found = processor_time if options.processor_time else time.perf_counter, []
+    measure, found = on_one_core if options.processor_time else in_turn, []
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "program.py")).write_text(f"SIZE = {options.size}\n{source}")
         plain = [options.python, str(script)]
         ours = [options.python, "-m", "framefuse", "run", str(script)]
         deadline = time.perf_counter() + options.seconds
         while len(found) < 4 or (time.perf_counter() < deadline and len(found) < 40):
-            a, b, c, d = (seconds(command, clock) for command in (plain, ours, ours, plain))
+            a, b, c, d = *measure(plain, ours), *measure(ours, plain)
             found += [(a, b), (d, c)]
     return found
 

@@ -70,6 +70,7 @@ class Inputs:
         self._differs: dict[tuple[Source, Fixed], None] = {}
         self._classes: dict[Source, Guard] = {}
         self._by_identity: dict[int, tuple[Source, Variable]] = {}
+        self._kept: list[Any] = []  # a source may make its object, whose address must not be reused
         self._loose_aliases: dict[Object, list[Source]] = defaultdict(list)
         self.local_classes: dict[type, Hashable] = {}  # each stand-in, with the program of its body
         self._written: set[Object] = set()
@@ -132,6 +133,7 @@ class Inputs:
             if isinstance(known, Object):
                 known.example = None
         self._function, self._args = None, ()
+        self._kept.clear()
 
     def lookup(self, source: Source) -> Variable:
         """What may be missing there. Only its presence is guarded until it is read."""
@@ -293,6 +295,7 @@ class Inputs:
     ) -> Variable:
         """One variable for each object, however it is reached."""
         if id(example) not in self._by_identity:
+            self._kept.append(example)
             self._by_identity[id(example)] = source, reader(source, example)
         first, variable = self._by_identity[id(example)]
         if first != source:

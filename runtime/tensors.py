@@ -12,6 +12,8 @@ import torch
 from framefuse.runtime.guards import IsArray
 from framefuse.runtime.sources import Step
 
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+
 
 def is_strided(tensor: torch.Tensor) -> bool:
     """Whether its shape, strides and dtype describe it."""

@@ -15,6 +15,7 @@ from framefuse.graph.ir import Graph, Node, Region, Value, leaves
 from framefuse.graph.sizes import AXES, Condition, Expr, Symbol
 from framefuse.graph.types import TensorType, contiguous_strides
 from framefuse.runtime.references import Exactly
+from framefuse.runtime.tensors import PLAIN_CLASSES
 
 
 def is_tensor(value: Value) -> bool:
@@ -37,10 +38,13 @@ def is_size_query(node: Node) -> bool:
     return {primitive.op for primitive in expansion_of(node)} == {ops.SIZE}
 
 
-def is_plain_tensor(cotangent: Any) -> bool:
-    """Whether a kernel can read it, as it cannot a batched or a sparse one, or symbolic zeros."""
-    is_stored = type(cotangent) is torch.Tensor and torch._C._has_storage(cotangent)
-    return is_stored and not cotangent._is_zerotensor()
+def is_plain_tensor(tensor: Any) -> bool:
+    """Whether its address and strides tell its values, so that a kernel can read it.
+
+    They do not for one that is batched, sparse, negated lazily, or symbolic zeros.
+    """
+    is_stored = type(tensor) in PLAIN_CLASSES and torch._C._has_storage(tensor)
+    return is_stored and not tensor.is_neg() and not tensor._is_zerotensor()
 
 
 def escaping_values(nodes: Sequence[Node]) -> set[Value]:

@@ -33,11 +33,10 @@ from framefuse.graph.types import INT, ScalarType, contiguous_strides
 from framefuse.runtime import hook
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import warn_once
+from framefuse.runtime.tensors import PLAIN_CLASSES
 
 Function = Callable[..., Any]
 Casting = tuple[str, torch.dtype, bool]  # the arguments of `autocast` in the forward pass
-
-_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 
 class FusedAttention:
@@ -283,7 +282,7 @@ def _sizes(value: Value) -> tuple[sizes.Size, ...]:
 
 
 def _is_plain(value: Value, place: torch.device) -> bool:
-    if not is_tensor(value) or value.type.cls not in _PLAIN_CLASSES or value.type.place != place:
+    if not is_tensor(value) or value.type.cls not in PLAIN_CLASSES or value.type.place != place:
         return False
     return value.type.dtype.kind != "c" and (
         value.type.element.is_floating_point == (value.type.dtype.kind == "f")

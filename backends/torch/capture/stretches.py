@@ -23,6 +23,7 @@ from framefuse.graph.aliases import ANYTHING, Aliases
 from framefuse.graph.ir import Graph, Node, Value
 from framefuse.graph.liveness import Liveness
 from framefuse.graph.types import ScalarType
+from framefuse.runtime.tensors import PLAIN_CLASSES
 
 FEWEST_CALLS = 6  # fewer are as quick one by one
 MOST_BYTES_PER_CALL = 16 << 20  # of results; with more, the host keeps ahead of the device anyway
@@ -37,7 +38,6 @@ _CACHE_KEEPING = (
     *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting),
 )
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Role(enum.Enum):
@@ -236,7 +236,7 @@ def _is_among(target: Any, targets: Sequence[Any]) -> bool:
 
 
 def _is_plain(value: Value, place: torch.device) -> bool:
-    return is_tensor(value) and value.type.place == place and value.type.cls in _PLAIN
+    return is_tensor(value) and value.type.place == place and value.type.cls in PLAIN_CLASSES
 
 
 def _only_keeps_cache(node: Node) -> bool:

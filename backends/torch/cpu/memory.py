@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from framefuse.backends.torch.groups import is_plain_tensor
 from framefuse.graph.ir import Value
 from framefuse.runtime import _engine
+from framefuse.runtime.tensors import PLAIN_CLASSES
 
-PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 
 
@@ -21,14 +22,7 @@ def is_plain_on_cpu(operand: Any) -> bool:
 
 
 def is_plain(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether its address and strides tell its values, and those are of this dtype."""
-    return (
-        type(tensor) in PLAIN_CLASSES
-        and tensor.dtype is dtype
-        and torch._C._has_storage(tensor)
-        and not tensor.is_neg()
-        and not tensor._is_zerotensor()
-    )
+    return is_plain_tensor(tensor) and tensor.dtype is dtype
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -23,6 +23,7 @@ from framefuse.graph.ir import Graph, Node, Region, Value
 from framefuse.graph.liveness import Liveness
 from framefuse.graph.types import ScalarType
 from framefuse.runtime import logs, stats
+from framefuse.runtime.tensors import PLAIN_CLASSES
 
 DEVICES = ("cuda",)
 
@@ -64,7 +65,7 @@ def _formula(node: Node) -> Formula | None:
         wanted = first.element, first.place, kinds[0].shape, kinds[0].strides
         if any((kind.element, kind.place, kind.shape, kind.strides) != wanted for kind in kinds):
             return None
-        if any(kind.cls not in (torch.Tensor, torch.nn.Parameter) for kind in kinds):
+        if any(kind.cls not in PLAIN_CLASSES for kind in kinds):
             return None
     return formula
 

@@ -12,7 +12,8 @@ from framefuse.graph.builder import Builder, NoRule, WouldRaise
 from framefuse.graph.ir import Value, leaves, map_leaves
 from framefuse.graph.sizes import Expr
 from framefuse.graph.types import BOOL, INT, ArrayType, ObjectType, ScalarType
-from framefuse.tracer.dialects.torch import catalogue, tensors
+from framefuse.runtime.tensors import PLAIN_CLASSES
+from framefuse.tracer.dialects.torch import catalogue
 from framefuse.tracer.dialects.torch.calls import TriedCall, is_static
 from framefuse.tracer.dialects.torch.expansion import add_expanded
 from framefuse.tracer.dialects.torch.library import add_library_call
@@ -134,5 +135,5 @@ def _does_nothing(call: TriedCall) -> bool:
         return False
     by_layout = name == "contiguous" or "memory_format" in call.kwargs
     by_state = name.endswith("_") or name.startswith("resolve_")
-    is_plain = all(is_tensor(v) and v.type.cls in tensors.PLAIN_CLASSES for v in call.operands)
+    is_plain = all(is_tensor(v) and v.type.cls in PLAIN_CLASSES for v in call.operands)
     return is_plain and not (by_layout or by_state or trial.is_random or trial.reads_values)

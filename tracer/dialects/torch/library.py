@@ -13,6 +13,7 @@ from framefuse.graph import sizes
 from framefuse.graph.builder import NoRule, WouldRaise
 from framefuse.graph.sizes import Expr, Size
 from framefuse.graph.types import INT, ArrayType, TensorType
+from framefuse.runtime.tensors import PLAIN_CLASSES
 from framefuse.tracer.dialects.torch import catalogue, tensors
 from framefuse.tracer.dialects.torch.calls import TriedCall, flatten
 from framefuse.tracer.dialects.torch.probing import Operand, Refused, try_call
@@ -28,7 +29,7 @@ _MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "e
 
 def add_library_call(call: TriedCall) -> Any:
     trial, arrays = call.trial, call.arrays
-    is_plain = all(getattr(v.type, "cls", torch.Tensor) in tensors.PLAIN_CLASSES for v in arrays)
+    is_plain = all(getattr(v.type, "cls", torch.Tensor) in PLAIN_CLASSES for v in arrays)
     writes = [call.operands[position] for position in trial.writes]
     if call.short_name in catalogue.KEEPS_STATISTICS:
         writes += [value for value in arrays[1:] if value.type.cls is torch.Tensor]

@@ -12,8 +12,8 @@ from framefuse.graph import sizes
 from framefuse.graph.ir import Value
 from framefuse.graph.sizes import Size, Symbol
 from framefuse.graph.types import ArrayType, TensorType, contiguous_strides
+from framefuse.runtime.tensors import PLAIN_CLASSES
 
-PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 HALVES = (torch.float16, torch.bfloat16)
 _SHARED = "bool uint8 int8 int16 int32 int64 float32 float64 complex64 complex128".split()
 _NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED}

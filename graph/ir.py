@@ -148,6 +148,13 @@ class Region:
             if node.region is not None:
                 yield from node.region.walk()
 
+    def walk_back(self) -> Iterator[Node]:
+        """The same nodes, last first."""
+        for node in reversed(self.nodes):
+            if node.region is not None:
+                yield from node.region.walk_back()
+            yield node
+
 
 @attrs.define(eq=False, repr=False)
 class Graph:

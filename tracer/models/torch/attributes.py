@@ -61,7 +61,7 @@ def read(cx: Context, tensor: Data, name: str) -> Variable:
 
 def _is_new(cx: Context, value: Value) -> bool:
     """Whether it is surely not a tensor from outside, which may have attributes of the user's."""
-    for node in cx.regions.body.walk():
+    for node in cx.regions.body.walk_back():
         if node.call is not None and value in node.results:
             return all(_is_new(cx, base) for base in node.aliases if base.type == value.type)
     return False

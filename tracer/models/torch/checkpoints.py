@@ -75,7 +75,7 @@ def _since_mark(cx: Context) -> list[Node]:
     """The calls of the innermost checkpoint, without marks. Empty if it began before a break."""
     found: list[Node] = []
     depth = 0
-    for node in reversed([*cx.regions.body.walk()]):
+    for node in cx.regions.body.walk_back():
         target = node.call and node.call.target
         if target is begin_checkpoint and not depth:
             return found[::-1]

@@ -12,7 +12,7 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,18 @@ class Setup:
         return self.around(function) if self.around else function
 
 
+@dataclass
+class _Run:
+    """stops: for each call that raised, the program's outermost line.
+
+    doubt: why NumPy's own answer may not be well defined.
+    """
+
+    seen: Observation = field(default_factory=dict)
+    stops: dict[str, int | None] = field(default_factory=dict)
+    doubt: str = ""
+
+
 @dataclass(frozen=True)
 class Verdict:
     """kind: one of `FAILURES`, "ok", or "skipped" when the program has no well-defined answer.
@@ -69,7 +81,7 @@ class Verdict:
 def judge(source: str, setup: Setup, on_plain_done: Callable[[], None] = lambda: None) -> Verdict:
     try:
         with time_limit(setup.plain_seconds):
-            want, doubtful = _observe(source, setup, lambda fn, **_: setup.placed(fn))
+            plain = _observe(source, setup, lambda fn, **_: setup.placed(fn))
     except (OutOfTime, Exception) as error:
         return Verdict("skipped", repr(error))
     on_plain_done()
@@ -80,38 +92,37 @@ def judge(source: str, setup: Setup, on_plain_done: Callable[[], None] = lambda:
 
     with framefuse.config.patch(suppress_errors=False, disk_cache=False):
         try:
-            got, _ = _observe(source, setup, jit)
+            got = _observe(source, setup, jit).seen
         except Exception as error:
             return Verdict("error", _origin(error))
     stats = framefuse.stats()
     ran = "with library calls" if stats.library_calls else "natively"
     if stats.graph_breaks or stats.fallbacks or not stats.graphs:
         ran = "in part"
-    if next(_differences(want, got, []), None) is None:
+    if next(_differences(plain.seen, got, []), None) is None:
         return Verdict("ok", ran=ran)
-    if doubtful:
-        return Verdict("skipped", doubtful)
+    if plain.doubt:
+        return Verdict("skipped", plain.doubt)
     try:
         with time_limit(2 * JITTERED_RUNS * setup.plain_seconds):
-            if setup.around and (doubtful := _doubt_about_cupy(source, setup, want)):
-                return Verdict("skipped", doubtful)
+            if setup.around and (doubt := _doubt_about_cupy(source, setup, plain)):
+                return Verdict("skipped", doubt)
             disturbed = instrumented(source)
             on_gpu = setup.backend == "triton"
             jitters = (Jitter(run, reorders_scans=on_gpu) for run in range(JITTERED_RUNS))
-            others = [_observe(disturbed, setup, lambda fn, **_: fn, j.names())[0] for j in jitters]
+            others = [_observe(disturbed, setup, lambda fn, **_: fn, j.names()) for j in jitters]
     except (OutOfTime, Unstable) as error:
         return Verdict("skipped", repr(error))
-    difference = next(_differences(want, got, others), None)
+    difference = next(_differences(plain.seen, got, [run.seen for run in others]), None)
     return Verdict("ok", ran=ran) if difference is None else Verdict("wrong", difference)
 
 
-def _doubt_about_cupy(source: str, setup: Setup, on_cupy: Observation) -> str:
+def _doubt_about_cupy(source: str, setup: Setup, on_cupy: _Run) -> str:
     """CuPy warns of no undefined cast, and compiled code may do what CuPy does not implement."""
-    on_numpy, doubt = _observe(source, setup, lambda fn, **_: fn)
-    stops = [at for at in on_cupy if at.endswith("(stop)")]
-    if any(on_cupy[at] != on_numpy.get(at) for at in stops):
+    on_numpy = _observe(source, setup, lambda fn, **_: fn)
+    if on_cupy.stops.items() - on_numpy.stops.items():
         return "CuPy raises where NumPy does not"
-    return doubt
+    return on_numpy.doubt
 
 
 def _origin(error: BaseException) -> str:
@@ -125,15 +136,13 @@ def _origin(error: BaseException) -> str:
 
 def _observe(
     source: str, setup: Setup, jit: Callable[..., Any], names: dict[str, Any] | None = None
-) -> tuple[Observation, str]:
-    """Also returns a reason to doubt that NumPy's own answer is well defined, if there is one."""
+) -> _Run:
     namespace = vars(prelude) | (names or {})
     linecache.cache["<fuzzed>"] = (len(source), None, source.splitlines(True), "<fuzzed>")
     exec(compile(source, "<fuzzed>", "exec"), namespace)
     parameters = inspect.signature(namespace["f"]).parameters
     function = jit(namespace["f"], dynamic=namespace.get("DYNAMIC"))
-    seen: Observation = {}
-    doubt, kept = "", []
+    run, kept = _Run(), []
     for call in [name for name in namespace if name.startswith("inputs_")]:
         with warnings.catch_warnings(action="ignore"):
             inputs = namespace[call]()
@@ -148,23 +157,22 @@ def _observe(
                 if _is_internal(error):
                     raise
                 result = error
-                lines = traceback.extract_tb(error.__traceback__)
-                seen[f"{call} (stop)"] = [at.lineno for at in lines if at.filename == "<fuzzed>"][
-                    :1
-                ]
+                frames = traceback.extract_tb(error.__traceback__)
+                lines = (at.lineno for at in frames if at.filename == "<fuzzed>")
+                run.stops[call] = next(lines, None)
         kinds = {str(w.message).partition(" encountered")[0] for w in caught}
         if any("invalid value encountered in cast" in str(w.message) for w in caught):
-            doubt = "a float that no integer can hold was cast to one"
+            run.doubt = "a float that no integer can hold was cast to one"
         if "warnings" in setup.checks:
-            seen[f"{call} (warnings)"] = sorted(
+            run.seen[f"{call} (warnings)"] = sorted(
                 kinds & {"overflow", "divide by zero", "invalid value"}
             )
-        seen[f"{call} (output)"] = printed.getvalue()
+        run.seen[f"{call} (output)"] = printed.getvalue()
         kept.append((call, {"result": result, **inputs}))
     for call, objects in kept:  # only now, in case a later call has overwritten a result
         leaves = [leaf for name, item in objects.items() for leaf in _walk(f"{call} {name}", item)]
-        seen.update(_facts(leaves, "layout" in setup.checks))
-    return seen, doubt
+        run.seen.update(_facts(leaves, "layout" in setup.checks))
+    return run
 
 
 def _is_internal(error: Exception) -> bool:
@@ -223,8 +231,6 @@ def _differences(want: Observation, got: Observation, others: list[Observation])
     """Where `got` is further from `want` than the disturbed runs `others` explain."""
     for at, expected in want.items():
         found, variants = got.get(at), [other.get(at) for other in others]
-        if at.endswith("(stop)"):
-            continue  # an exception is judged by its type
         if at.endswith("(warnings)") and set(found) <= set(expected):
             continue  # work whose result is not used may be dropped, with its warning
         if not isinstance(expected, np.ndarray):

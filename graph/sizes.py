@@ -386,9 +386,11 @@ def nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     if atom.function == "%":
         return holds_at(0 if rising else right - 1)
     # Scaled by the divisor, a quotient lies between left - right + 1 and left.
-    scaled = slope * (left - right + 1 if rising else left) + right * rest
-    if nonnegative(scaled + right - 1, depth):
+    scaled = slope * (left - right + 1 if rising else left) + right * rest + right - 1
+    if nonnegative(scaled, depth):
         return True
+    if scaled == left or (not rising and isinstance(right, int)):
+        return False  # what follows adds nothing, and doubles the work for each nested quotient
     return nonnegative(left, depth) and holds_at(0 if rising else left)
 
 

@@ -83,6 +83,16 @@ def test_an_index_is_proved_in_range_and_no_more():
     assert sizes.less(i + 1, n).truth() is None
 
 
+def test_proofs_do_not_double_with_each_nested_quotient(monkeypatch):
+    attempts, prove = [], sizes.nonnegative
+    monkeypatch.setattr(sizes, "nonnegative", lambda *args: attempts.append(args) or prove(*args))
+    quotient = Symbol("flat", lower=0, upper=2**20 - 1)
+    for _ in range(16):
+        attempts.clear()
+        quotient //= 2
+        assert 0 < len(attempts) < 200
+
+
 def test_a_size_has_no_truth_value():
     with pytest.raises(TypeError, match="Condition"):
         bool(n - 1)

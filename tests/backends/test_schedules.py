@@ -151,3 +151,12 @@ def test_integers_are_divided_exactly_on_either_side_of_what_floats_hold(dtype, 
     b = (RNG.integers(0, limits) >> RNG.integers(0, bits, len(a))).astype(dtype) + 1
     a[::3] -= a[::3] % b[::3] + 1
     check(lambda a, b: (a // b, a % b), a, b)
+
+
+def test_many_short_loops_are_not_all_unrolled(results_of):
+    def reverse_bits(a):
+        return a.reshape((2,) * 12).transpose().copy()
+
+    unrolled = results_of(render, "_is_unrolled")
+    check(reverse_bits, RNG.random(2**12), kernels=1, library_calls=0, exact=True)
+    assert len(unrolled) > 5 >= sum(unrolled) > 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
@@ -44,6 +45,7 @@ from framefuse.graph.sizes import Size, Symbol
 _SMALL_CYCLES = 2000
 _INLINE_CYCLES = 150
 _UNROLLED_POINTS = 4
+_MOST_COPIES = 32
 
 
 @attrs.frozen
@@ -244,8 +246,7 @@ class _Renderer:
         if level.step is Step.VECTOR:
             self._sweep(nest, nest.loop, place, lambda inner: self._levels(nest, depth + 1, inner))
             return
-        extent = level.axis.extent
-        if isinstance(extent, int) and extent <= _UNROLLED_POINTS and _is_short(nest):
+        if _is_unrolled(nest, depth):
             self.writer.line(f'_Pragma("GCC unroll {_UNROLLED_POINTS}")')
         with self.writer.count(*place.range(level.axis), level.size, "i") as position:
             self._levels(nest, depth + 1, self._enter(level, position, place))
@@ -363,5 +364,9 @@ def _accumulator(reduce: Reduce, nest: Nest, place: _Place) -> Accumulator:
     return Extreme(reduce, scope, place.tile, owner is nest, in_order)
 
 
-def _is_short(nest: Nest) -> bool:
-    return not nest.children and nest.cycles_per_point < costs.HEAVY / 2
+def _is_unrolled(nest: Nest, depth: int) -> bool:
+    """Short levels around a light body are, from the inside out, since their copies multiply."""
+    extents = [level.axis.extent for level in nest.levels[depth:]]
+    short = [n for n in extents if isinstance(n, int) and n <= _UNROLLED_POINTS]
+    is_light = not nest.children and nest.cycles_per_point < costs.HEAVY / 2
+    return is_light and extents[0] in short and math.prod(short) <= _MOST_COPIES

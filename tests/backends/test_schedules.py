@@ -26,8 +26,8 @@ def results_of(monkeypatch):
     def watch(owner, name):
         results, function = [], getattr(owner, name)
 
-        def recording(*args):
-            results.append(function(*args))
+        def recording(*args, **kwargs):
+            results.append(function(*args, **kwargs))
             return results[-1]
 
         monkeypatch.setattr(owner, name, recording)
@@ -160,3 +160,15 @@ def test_many_short_loops_are_not_all_unrolled(results_of):
     unrolled = results_of(render, "_is_unrolled")
     check(reverse_bits, RNG.random(2**12), kernels=1, library_calls=0, exact=True)
     assert len(unrolled) > 5 >= sum(unrolled) > 0
+
+
+@pytest.mark.parametrize("length", [40_000, 40_001])
+def test_threads_take_stretches_of_a_few_long_scalar_rows(length, results_of):
+    def pick(a, rows):
+        return a[rows]
+
+    nests = results_of(render, "schedule")
+    a = RNG.random((3, 2 * length), np.float32).view(np.complex64)
+    check(pick, a, np.array([2, 0, 2]), library_calls=0, exact=True)
+    (nest,) = [each for each in nests if each.shared]
+    assert nest.lanes is None and nest.levels[nest.shared - 1].size > 1

@@ -378,11 +378,13 @@ def _share_out(nest: Nest) -> None:
         level = levels[shared]
         if _span(levels, shared) is not level.axis.extent:
             break
-        if level.step is Step.VECTOR:
+        # Each unit divides to find its indices, which is too much for one point of a scalar loop.
+        is_scalar_row = nest.lanes is None and not nest.children and 0 < shared == len(levels) - 1
+        if level.step is Step.VECTOR or is_scalar_row:
             cycles = nest.cycles_per_point * estimate(nest.points) / max(units, 1)
-            per_vector = cycles * level.size / max(estimate(level.axis.extent), 1)
+            per_step = cycles * level.size / max(estimate(level.axis.extent), 1)
             fewest = 1 if nest.children else STRIP
-            count = min(max(int(CYCLES_PER_CHUNK / 8 / max(per_vector, 1)), fewest), 256)
+            count = min(max(int(CYCLES_PER_CHUNK / 8 / max(per_step, 1)), fewest), 256)
             level = Level(Step.TILE, level.axis, level.size << (count.bit_length() - 1))
             if shared and estimate(level.axis.extent) <= level.size:
                 break

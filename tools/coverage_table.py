@@ -43,8 +43,9 @@ break
 The tables are for NumPy {version} and for each function's common form on real numbers. An unusual
 option makes a lowered function a library call, as do most functions of complex numbers on the GPU
 (see :doc:`gpu`). So does an array of strings, dates, records or long doubles, or one that is
-unaligned or byte-swapped. An array subclass or an object array among the arguments is a break.
-Every ufunc that is not listed is a library call.
+unaligned or byte-swapped. So does a result that depends on NumPy's order of work: the largest of
+some complex numbers, or a float16 sum across rows. An array subclass or an object array among the
+arguments is a break. Every ufunc that is not listed is a library call.
 
 The functions of ``numpy.strings``, ``numpy.emath``, ``numpy.polynomial`` (but for its ``polyval``)
 and the rest of ``scipy.special`` are library calls. Inside a loop on the CPU, some library calls on

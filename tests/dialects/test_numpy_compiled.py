@@ -251,3 +251,18 @@ def test_the_error_state_of_scipy_is_obeyed():
     compiled(-np.ones(3))
     with special.errstate(all="raise"), pytest.raises(special.SpecialFunctionError):
         compiled(-np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("function", "library_calls"),
+    [
+        (lambda x: (x.sum(), x.sum(1), x.T.sum(0), x[:, 0].sum(), x.mean(0)), 0),
+        (lambda x: x.sum(0), 1),
+        (lambda x: x.var(0), 1),
+        (lambda x: x[:, :2].sum(), 1),
+        (lambda x: x.sum(where=x > 1), 1),
+    ],
+)
+def test_float16_sums_stall_where_numpys_do(function, library_calls):
+    rows = np.tile(np.float16([1, 2, 4]), (3000, 1))
+    check(function, rows, exact=True, library_calls=library_calls)

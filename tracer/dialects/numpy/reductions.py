@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,6 +91,16 @@ def refuse_reversed(xp: Namespace, out: Any) -> None:
         xp.assume(sizes.at_most(0, stride))
 
 
+def _are_one_row(x: Term, axes: Sequence[int], order: layout.Order) -> bool:
+    """Whether one of NumPy's inner loops runs through all of these axes."""
+    moving = [axis for axis in order if x.shape[axis] != 1]
+    fastest = moving[len(moving) - len({*moving} & {*axes}) :]
+    return {*fastest} <= {*axes} and all(
+        x.strides[outer] == x.strides[inner] * x.shape[inner]
+        for outer, inner in itertools.pairwise(fastest)
+    )
+
+
 def reduce(
     ufunc: np.ufunc,
     xp: Namespace,
@@ -111,6 +122,10 @@ def reduce(
         raise NoRule("which of several complex NaNs is picked depends on the order")
     shape = reduced_shape(x.shape, axes, keepdims)
     order = layout.iteration_order([x], x.ndim)
+    is_masked = where is not True and where is not ABSENT
+    is_widened = dtype == FLOAT16 and ufunc in (np.add, np.multiply)
+    if is_widened and xp.library == "numpy" and (is_masked or not _are_one_row(x, axes, order)):
+        raise NoRule("NumPy rounds to float16 after each row")
     if len(shape) < x.ndim:
         order = layout.without_axes(order, axes)
     start = None if initial is ABSENT else as_element(xp.term(initial), dtype)
@@ -118,7 +133,7 @@ def reduce(
         raise NoRule("`initial` is not a scalar")
 
     x = x.to(dtype)
-    if where is not True and where is not ABSENT:
+    if is_masked:
         if ufunc.identity is None and start is None:
             raise WouldRaise("`where` needs an initial value")
         neutral = start if ufunc.identity is None else np.array(ufunc.identity).astype(dtype)[()]
@@ -127,7 +142,7 @@ def reduce(
         refuse_reversed(xp, out)
         nonempty = sizes.less(0, sizes.product(x.shape[k] for k in axes))
         (xp.require if start is None else xp.assume)(nonempty)
-    if dtype == FLOAT16 and ufunc in (np.add, np.multiply):
+    if is_widened:
         x = x.to(FLOAT32)  # as NumPy's inner loops do
 
     if axes:

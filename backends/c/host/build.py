@@ -20,8 +20,8 @@ from framefuse.runtime import _engine, cpu, logs
 from framefuse.runtime.config import watch
 from framefuse.runtime.toolchain import build_library
 
-# Sums may be reordered and products fused, but NaN and infinity keep their meaning.
-_FASTMATH = ("-fassociative-math", "-freciprocal-math", "-fno-signed-zeros", "-ffp-contract=fast")
+# Not -fassociative-math, which would also undo the rounding steps of the C library's functions.
+_FASTMATH = ("-fno-signed-zeros", "-ffp-contract=fast")
 
 watch("num_threads", lambda _: _engine.set_thread_count(cpu.thread_count()))
 
@@ -32,7 +32,7 @@ def build(graph: Graph, *, fastmath: bool = False) -> _engine.Function:
     simplify(planned, graph)
     interchange_loops(planned)
     share_out_rows(planned)
-    program = Program(planned, graph, timed=logs.listener() is not None)
+    program = Program(planned, graph, timed=logs.listener() is not None, reorders_sums=fastmath)
     nodes.write_entry(program)
     units = program.units(cpu.usable_cores())
     logs.log("output_code", "%s:\n%s", graph.name, "\n".join(units))

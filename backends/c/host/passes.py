@@ -265,7 +265,7 @@ def _write_loop(out: Writer, loop: Node, landing: Landing, end: str, cost: int =
 
 
 def _write_vector_loop(out: Writer, loop: Node, landing: Landing, end: str) -> None:
-    vectors.write_vector_loop(out, loop, end, lambda: _write_body(out, loop, landing))
+    vectors.write_vector_loop(out, loop, landing, end, lambda: _write_body(out, loop, landing))
 
 
 def _write_body(out: Writer, loop: Node, landing: Landing) -> None:

@@ -39,8 +39,11 @@ _SHORTEST_UNIT = 6000  # characters that are worth another run of the compiler
 
 
 class Program:
-    def __init__(self, graph: Graph, traced: Graph, *, timed: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, traced: Graph, *, timed: bool = False, reorders_sums: bool = False
+    ) -> None:
         self.graph = graph
+        self.reorders_sums = reorders_sums
         self.has_handlers = any(node.on_error for node in traced.body.walk())
         self.has_scalar_accesses = any(node.op is ops.STORE for node in graph.nodes)
         self.extents = counters.extents(graph)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from framefuse.backends.c.host import costs, dependence, ranges
+from framefuse.backends.c.host import costs, dependence, ranges, sums
 from framefuse.backends.c.host.assumptions import Assumptions
+from framefuse.backends.c.host.control import Landing
 from framefuse.backends.c.host.writer import INDEX, FloatErrors, Writer
 from framefuse.backends.plan.kernel import element_offset
 from framefuse.graph import ops, sizes
@@ -34,12 +35,15 @@ def is_innermost(loop: Node) -> bool:
 
 
 def suits_vectors(out: Writer, loop: Node, assumed: Assumptions) -> bool:
-    """Apart from dependences through memory. It may carry ints, whose order does not matter."""
+    """Apart from dependences through memory. It may carry ints, and sums whose order is free."""
     assert loop.region is not None
     count, carried = costs.trips(loop), [value.type for value in loop.results]
     if count is None or sizes.estimate(count) < _FEWEST_PASSES or not dependence.is_closed(loop):
         return False
-    if not all(isinstance(kind, ScalarType) and kind.dtype.kind in "biu" for kind in carried):
+    if not all(isinstance(kind, ScalarType) for kind in carried):
+        return False
+    inexact = [position for position, kind in enumerate(carried) if kind.dtype.kind not in "biu"]
+    if inexact and not (out.program.reorders_sums and inexact == sums.find_sums(loop)):
         return False
     for node in loop.region.walk():
         is_plain = node.op.name in _OPS or node in assumed.settled
@@ -69,7 +73,9 @@ def _is_regular(access: Node, loop: Node, assumed: Assumptions) -> bool:
     return abs(parts[0]) <= widest and varying.isdisjoint(sizes.symbols(parts[1]))
 
 
-def write_vector_loop(out: Writer, loop: Node, end: str, write_body: Callable[[], None]) -> None:
+def write_vector_loop(
+    out: Writer, loop: Node, landing: Landing, end: str, write_body: Callable[[], None]
+) -> None:
     assert loop.region is not None
     position, lane = out.name(ranges.counter(loop)), out.program.fresh("lane")
     has_checks = any(node in out.program.float_checks for node in loop.region.walk())
@@ -77,7 +83,10 @@ def write_vector_loop(out: Writer, loop: Node, end: str, write_body: Callable[[]
     with out.block():
         if suspects:
             out.line("int32_t suspect_f32 = 0; int64_t suspect_f64 = 0;")
-        out.line(f"#pragma omp simd reduction(|: status{', suspect_f32, suspect_f64' * suspects})")
+        totals = (landing.variables[v].name for v in landing.values if v.type.dtype.kind == "f")
+        reductions = [f"|: status{', suspect_f32, suspect_f64' * suspects}"]
+        reductions += (f"+: {total}" for total in totals)
+        out.line("#pragma omp simd" + "".join(f" reduction({each})" for each in reductions))
         header = f"for ({INDEX} {lane} = {position}; {lane} < {end}; {lane}++)"
         errors = FloatErrors.SUSPECTED if suspects else out.mode.float_errors
         with out.block(header, float_errors=errors, in_vectors=True, plain=True, may_share=False):

@@ -144,3 +144,14 @@ def test_bfloat16_rounds_ties_to_even(lanes):
     want = [1, 1 + 2**-6, -1 - 2**-7, np.inf, -np.inf, np.nan, 0.5, -0.0, 7]
     bits, status = batch.run(0, x)
     assert (batch.run(1, bits)[0].tobytes(), status) == (np.float32(want).tobytes(), 0)
+
+
+@pytest.mark.parametrize(("target", "digits"), [("f4", 24), ("f8", 53)])
+@pytest.mark.parametrize("dtype", ["i8", "u8"])
+@pytest.mark.parametrize("machine", RUNNABLE, ids=lambda machine: machine.name)
+def test_long_integers_round_once(machine, dtype, target, digits):
+    ties = [2**top + k * 2 ** (top - digits) for top in range(digits, 64) for k in (1, 3)]
+    near = np.array([tie + step for tie in ties for step in (-1, 0, 1)], np.uint64)
+    x = np.concatenate([near, -near, near * 0]).astype(dtype)
+    batch = Batch([elementwise_kernel(ops.CAST, [dtype], target, lanes="own")], machine)
+    assert batch.run(0, x)[0].tobytes() == x.astype(target).tobytes()

@@ -325,9 +325,13 @@ class Vectors:
             return f"ff_vwhere_{t}({vector}, ff_vsplat_{t}(1), ff_vsplat_{t}(0))"
         if source.kind in "iu" and target.kind == "f":
             if source.itemsize == 8 and narrowest_lane(target) < self.width:
-                return None  # it would round twice
-            small = self.width == 8 and source.itemsize < 8
-            vector = f"ff_vfrom_small_{t}({vector})" if small else _convert(vector, whole)
+                vector = f"ff_vround_to_odd_{self.suffix(source)}({vector})"
+            if source.itemsize == 8:
+                vector = f"ff_vto_double_{self.suffix(source)}({vector})"
+            elif self.width == 8:
+                vector = f"ff_vfrom_small_{t}({vector})"
+            else:
+                vector = f"__builtin_convertvector({vector}, {whole})"
         elif source.kind == "f" and target.kind in "iu":
             if target.itemsize < 4 or target == np.int32:
                 vector = f"ff_vtruncate_32_{self.suffix(source)}({vector})"
@@ -338,7 +342,3 @@ class Vectors:
         elif target.kind in "iu":
             vector = f"(({whole}){vector})"
         return vector if np.can_cast(source, target) else self.fit(vector, target)
-
-
-def _convert(vector: str, to: str) -> str:
-    return f"__builtin_convertvector({vector}, {to})"

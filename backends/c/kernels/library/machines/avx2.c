@@ -61,6 +61,16 @@ FF_INLINE ff_vector_u64 ff_vmultiply_low_T(V a, V b) {
   return (ff_vector_u64)a;
 }
 
+// for i64 u64
+
+/* Each half becomes the mantissa of a double, and only their sum rounds. */
+FF_INLINE ff_vector_f64 ff_vto_double_T(V a) {
+  uint64_t bias = (T)-1 < 0 ? 1u << 31 : 0;
+  ff_vector_f64 high = (ff_vector_f64)((VU)a >> 32 ^ (0x4530000000000000 | bias));
+  ff_vector_f64 low = (ff_vector_f64)(((VU)a & 0xffffffff) | 0x4330000000000000);
+  return high - (0x1p84 + 0x1p32 * bias + 0x1p52) + low;
+}
+
 // for f32 f64
 
 FF_INLINE V ff_vwhere_T(M mask, V a, V b) {
@@ -95,6 +105,19 @@ FF_INLINE V ff_vrint_T(V x) {
 FF_INLINE V ff_vfloor_T(V x) {
   __asm__("vround<float> $9, %1, %0" : "=x"(x) : "x"(x));
   return x;
+}
+
+// for f64
+
+/* GCC 12 would convert each half apart. */
+FF_INLINE V ff_vextend_T(ff_packed_f32_T x) {
+  V wide;
+  __asm__("vcvtps2pd %1, %0" : "=x"(wide) : "x"(x));
+  return wide;
+}
+
+FF_INLINE ff_vector_f64 ff_vload_f32_f64(const float *p) {
+  return ff_vextend_f64(*(const ff_packed_f32_f64 *)p);
 }
 
 // for f32

@@ -11,6 +11,16 @@ FF_INLINE V ff_vclip_T(V x, V low, V high) { return ff_vminimum_T(ff_vmaximum_T(
 
 FF_INLINE V ff_vsquare_T(V a) { return a * a; }
 
+// for i64 u64
+
+FF_INLINE ff_vector_f64 ff_vto_double_T(V a) { return __builtin_convertvector(a, ff_vector_f64); }
+
+/* An integer that a double holds exactly, and that rounds to the same float. */
+FF_INLINE V ff_vround_to_odd_T(V a) {
+  V odd = (a | ((a & 0x7ff) + 0x7ff)) & ~ALL(0x7ff), top = a >> 53;
+  return ff_vwhere_T(ff_vequal_T(top, top >> 11), a, odd);
+}
+
 // for i8 i16 i32 i64
 
 FF_INLINE V ff_vright_shift_T(V a, V count) {
@@ -210,9 +220,10 @@ FF_INLINE V ff_vround_f16_T(V x) { return ff_vwiden_half_T(ff_vnarrow_half_T(x))
 
 // for f64
 
+FF_INLINE V ff_vextend_T(ff_packed_f32_T x) { return __builtin_convertvector(x, V); }
+
 FF_INLINE V ff_vround_f32_T(V x) {
-  ff_packed_f32_T narrow = __builtin_convertvector(x, ff_packed_f32_T);
-  return __builtin_convertvector(narrow, V);
+  return ff_vextend_T(__builtin_convertvector(x, ff_packed_f32_T));
 }
 
 /* To and from the vector type of float, for functions that must round as they do there. */
@@ -227,7 +238,7 @@ FF_INLINE ff_vector_f32 ff_vnarrow_T(V x) {
 
 FF_INLINE V ff_vwiden_T(ff_vector_f32 x) {
   union { ff_vector_f32 whole; ff_packed_f32_T half; } both = {x};
-  return __builtin_convertvector(both.half, V);
+  return ff_vextend_T(both.half);
 }
 
 FF_INLINE VS ff_vtruncate_32_T(V x) {

@@ -5,7 +5,6 @@ import pytest
 from checks import check
 
 FAST = {"options": {"fastmath": True}, "library_calls": 0}
-RNG = np.random.default_rng(0)
 
 
 def dot_and_distance(a, b):
@@ -66,13 +65,14 @@ def sum_of_sums(a, b):
     ],
 )
 def test_only_plain_sums_run_in_lanes(function, is_reordered, dtype, generated):
-    a, b = RNG.integers(0, 9, (2, 1003)).astype(dtype)  # whose sums are exact in any order
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(0, 9, (2, 1003)).astype(dtype)  # whose sums are exact in any order
     check(function, a, b, exact=True, **FAST)
     assert ("reduction(+" in generated()) == is_reordered
 
 
 def test_sums_keep_their_order_without_it(generated):
-    check(dot_and_distance, *RNG.random((2, 1003)), exact=True)
+    check(dot_and_distance, *np.random.default_rng(0).random((2, 1003)), exact=True)
     assert "reduction(+" not in generated()
 
 
@@ -84,4 +84,4 @@ def test_functions_keep_their_accuracy(dtype):
         small = np.log1p(tiny) * 1e9, np.expm1(tiny) * 1e9, np.arcsinh(tiny) * 1e9
         return converted, small, np.exp(x), np.sin(x), x**x, x % 0.7, counts // 7
 
-    check(f, RNG.uniform(0.1, 8, 500).astype(dtype), np.arange(500, dtype=np.int32), **FAST)
+    check(f, np.linspace(0.1, 8, 500, dtype=dtype), np.arange(500, dtype=np.int32), **FAST)

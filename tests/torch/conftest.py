@@ -8,9 +8,10 @@ collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_*.py"]
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
+def seeded_on_one_thread():
     import torch
 
+    torch.manual_seed(0)
     torch.set_num_threads(1)  # its idle threads spin, which slows the other tests
 
 

@@ -326,12 +326,12 @@ class Vectors:
         if source.kind in "iu" and target.kind == "f":
             if source.itemsize == 8 and narrowest_lane(target) < self.width:
                 vector = f"ff_vround_to_odd_{self.suffix(source)}({vector})"
-            if source.itemsize == 8:
-                vector = f"ff_vto_double_{self.suffix(source)}({vector})"
-            elif self.width == 8:
+            if self.width < 8:  # even an int64 is in such a lane, if it is known to fit
+                vector = f"__builtin_convertvector({vector}, {whole})"
+            elif source.itemsize < 8:
                 vector = f"ff_vfrom_small_{t}({vector})"
             else:
-                vector = f"__builtin_convertvector({vector}, {whole})"
+                vector = f"ff_vto_double_{self.suffix(source)}({vector})"
         elif source.kind == "f" and target.kind in "iu":
             if target.itemsize < 4 or target == np.int32:
                 vector = f"ff_vtruncate_32_{self.suffix(source)}({vector})"

@@ -35,7 +35,8 @@ FF_INLINE T ff_power_T(T base, T exponent) {
 
 FF_INLINE T ff_reciprocal_T(T a, int *status) {
   *status |= a == 0 ? FF_DIVIDE | FF_INVALID : 0;
-  return (T)ff_truncate_T(1.0 / a);
+  volatile double quotient = 1.0 / a; /* so that the processor converts an infinity, as for NumPy */
+  return (T)ff_truncate_T(quotient);
 }
 
 FF_INLINE T ff_gcd_T(T x, T y) {

@@ -53,13 +53,15 @@ def delete(xp: Namespace, arr: Any, obj: Any, axis: Any = None) -> Term:
     x, axis = _along(xp, arr, axis)
     if type(obj) is slice or xp.ndim(obj):
         return _without(x, axis, obj)
-    position = indexing.position(xp, xp.wide_integer(obj), x.shape[axis])
+    position = indexing.position(xp, xp.integer(obj), x.shape[axis])
+    if (dtype := getattr(obj, "dtype", INT64)).itemsize < 8:  # in which NumPy adds the length
+        xp.assume(sizes.at_most(x.shape[axis], int(np.iinfo(dtype).max)))
     return _spliced(x, axis, position, position + 1)
 
 
 @expands("insert")
 def insert(xp: Namespace, arr: Any, obj: Any, values: Any, axis: Any = None) -> Term:
-    (x, axis), index = _along(xp, arr, axis), xp.wide_integer(obj)
+    (x, axis), index = _along(xp, arr, axis), xp.integer(obj)
     xp.require(sizes.at_most(index, x.shape[axis]))
     xp.require(sizes.at_most(-x.shape[axis], index))
     new = xp.array(values, x.dtype) if type(values) in (list, tuple) else xp.term(values)

@@ -387,15 +387,11 @@ class Namespace:
         size = self.integer(x)
         return self.builder.specialise(size) if isinstance(size, Expr) else size
 
-    def wide_integer(self, x: Any) -> Size:
-        """One that NumPy's own Python code adds to, in the dtype that it was given in."""
-        if getattr(x, "dtype", INT64) != INT64:
-            raise NoRule("NumPy's arithmetic on a narrow or unsigned integer may overflow")
-        return self.integer(x)
-
     def offset(self, x: Any) -> Size:
         """An integer that is added to positions, which must not overflow."""
-        size = self.wide_integer(x)
+        if getattr(x, "dtype", INT64) != INT64:
+            raise NoRule("NumPy computes in the integer's own dtype")
+        size = self.integer(x)
         self.assume(sizes.less(size, _MAX_OFFSET))
         self.assume(sizes.less(-_MAX_OFFSET, size))
         return size

@@ -62,9 +62,12 @@ class Regions:
     def span_from(self, *nodes: Node) -> Span:
         """From the earliest of some nodes of one region."""
         region = self._homes[nodes[0]]
-        first = min(nodes, key=self._born.__getitem__)
-        start = next(k for k in reversed(range(len(region.nodes))) if region.nodes[k] is first)
-        return Span(region, start, self._born[first])
+        # By place and not by birth: a loop is as old as its symbols, which it may have inherited.
+        start, unseen = len(region.nodes), set(nodes)
+        while unseen:
+            start -= 1
+            unseen.discard(region.nodes[start])
+        return Span(region, start, min(map(self._born.__getitem__, nodes)))
 
     def span_around(self, places: Sequence[Place]) -> Span:
         """The least that holds two or more places."""

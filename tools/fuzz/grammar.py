@@ -241,6 +241,13 @@ SCALARS = _forms(
         SCALE
         sum(q * {scalar} for q in <range({small})|{short}|(1, 2.5)>)
     """,
+    containers="""
+        len(<items|rows|rows[0]|lookup|members|queue>)
+        <items|queue|rows[0]|rows[-1]>[<0|-1|{integer} % 3>]
+        <sum|max|min>(<items|items[:3]|items[-2:]|queue|rows[0]|members>)
+        lookup<[0]|.get({integer}, 1)>
+        ({integer} in <items|lookup|members|queue>)
+    """,
     breaks="opaque({scalar})",
 )
 
@@ -314,6 +321,20 @@ STATEMENTS = _forms(
         {new} = box.log.pop() if box.log else {scalar}
         {new} = np.array([q <+|*> {scalar} for q in <range({small})|{short}>])
         print({integer})
+    """,
+    containers="""
+        <items|queue|rows[0]>.append(<{scalar}|items[0]>)
+        <items|queue|rows[0]|rows[-1]>[<0|-1|{integer} % 3>] <|+>= <{scalar}|items[-1]>
+        {new} = items.pop(<|0>) if items else {scalar}
+        {new} = queue.<pop|popleft>() if queue else {scalar}
+        items.<reverse()|sort()|insert(1, items[0])|extend(items[:2])>
+        queue.<rotate()|appendleft(items[0])>
+        items[0], items[-1] = items[-1], items[0]
+        rows.<append(rows[0][:])|append(rows[0])|reverse()>
+        lookup[{integer}] = <{scalar}|lookup.get(0, 1) + 1>
+        {new} = lookup.<pop|setdefault>({integer}, {scalar})
+        members.<add|discard>(int({integer}))
+        {scalar_name} += <len(items)|items[0]|items[-1]|len(queue)|len(lookup)|rows[0][0]>
     """,
     breaks="opaque(None)",
 )

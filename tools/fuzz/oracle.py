@@ -11,6 +11,7 @@ import re
 import sysconfig
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -187,6 +188,8 @@ def _walk(at: str, item: Any) -> Iterator[tuple[str, Any]]:
     yield at, item
     if isinstance(item, prelude.Box):
         item = vars(item)
+    if isinstance(item, deque):
+        item = list(item)
     if isinstance(item, dict | list | tuple):
         for key, part in item.items() if isinstance(item, dict) else enumerate(item):
             yield from _walk(f"{at}[{key!r}]", part)
@@ -206,7 +209,9 @@ def _facts(leaves: list[tuple[str, Any]], layout: bool) -> Iterator[tuple[str, A
             yield f"{at} (value)", repr(value.tolist()) if value.dtype.hasobject else value
         elif isinstance(item, np.random.Generator):
             yield f"{at} (stream)", item.bit_generator.state
-        elif isinstance(item, dict | list | tuple):
+        elif isinstance(item, set):
+            yield f"{at} (members)", sorted(item)
+        elif isinstance(item, dict | list | tuple | deque):
             yield f"{at} (keys)", list(item) if isinstance(item, dict) else len(item)
         elif isinstance(item, int):
             yield f"{at} (value)", item if item.bit_length() < 999 else hash(item)

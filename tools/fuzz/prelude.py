@@ -2,6 +2,7 @@
 
 import contextlib
 import math  # noqa: F401
+from collections import deque  # noqa: F401
 
 import numpy as np
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import random
 import textwrap
@@ -14,7 +15,21 @@ from fuzz.expressions import DeadEnd, Holes, Scope, is_array, is_scalar
 from fuzz.limits import OutOfTime, time_limit
 
 THEMES = sorted({*grammar.ARRAYS, *grammar.SCALARS, *grammar.STATEMENTS, "loops", "branches"})
-_RARE_THEMES = {"breaks": 0.08, "library": 0.15, "objects": 0.2, "functions": 0.25, "loops": 0.5}
+_RARE_THEMES = {
+    "breaks": 0.08,
+    "library": 0.15,
+    "containers": 0.15,
+    "objects": 0.2,
+    "functions": 0.25,
+    "loops": 0.5,
+}
+_CONTAINERS = {
+    "items": "{}",
+    "rows": "[[q, q, q] for q in {}]",
+    "lookup": "dict(enumerate({}))",
+    "members": "set(range(len({})))",
+    "queue": "deque({})",
+}
 _LENGTHS = {
     (2, 3, 3, 4, 4, 5, 6, 7, 8, 9): 10,
     (0, 1, 1, 2, 3): 1,
@@ -97,12 +112,19 @@ class _Author:
             text = f"data(SEED, np.{dtype}, {shape}, {values!r})"
             return rng.choice(_LAYOUTS).format(text)
 
+        def container(form: str) -> str:
+            """The tracer reads a long one in another way than a short one."""
+            dtype, length = rng.choice(["float64", "float64", "int64"]), rng.choice([4, 70, 130])
+            return form.format(f"data(SEED, np.{dtype}, {length}, 'plain').tolist()")
+
         makers: dict[str, Callable[[], str]] = {"n, m, k": sizes}
         for index, name in enumerate("abcd"[: rng.randint(1, 4)]):
             makers[name] = lambda earlier="abcd"[:index]: array(earlier)
         makers |= {"s": scope.number, "t": scope.number, "count": lambda: str(rng.randint(0, 5))}
         if "objects" in scope.themes:
             makers["box"] = lambda: f"Box({array('a')}, {scope.number()})"
+        if "containers" in scope.themes:
+            makers |= {name: functools.partial(container, f) for name, f in _CONTAINERS.items()}
         if "library" in scope.themes:
             makers["rng"] = lambda: "np.random.default_rng(SEED)"
 

@@ -3,6 +3,9 @@
 In a form, `{name}` is a hole, filled by the method of that name in `expressions.Holes`. The first
 array in a form is its subject, which `{it}` repeats and which later holes are made to fit.
 `<p|q>` is a choice of words, in which `&lt;`, `&gt;` and `&bar;` stand for those three characters.
+
+NumPy wraps an index by subtracting in a loop that no signal stops. So a form that wraps keeps its
+indices small, and gives none to an empty array.
 """
 
 
@@ -112,7 +115,7 @@ ARRAYS = _forms(
         {array}[{fancy}]
         {array}[{fancy}]
         np.take({array}, {positions}<|, axis=0|, mode="clip">)
-        np.take({array}, np.fmod({positions}, 99), axis=0, mode="wrap")
+        np.take({array}, np.fmod({positions}, 99)[: {it}.size], axis=0, mode="wrap")
         np.take_along_axis({array}, {it}.argmax(axis=-1, keepdims=True), -1)
         np.<nonzero|where>({array})[<0|-1>]
         np.flatnonzero({array})

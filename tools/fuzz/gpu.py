@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -43,8 +43,8 @@ class Crossing:
         if type(item) is tuple:
             return tuple(self.move(part, cls, convert) for part in item)
         parts = vars(item) if isinstance(item, prelude.Box) else item
-        if type(parts) in (list, dict):
-            for key in range(len(parts)) if type(parts) is list else parts:
+        if type(parts) in (list, deque, dict):
+            for key in parts if type(parts) is dict else range(len(parts)):
                 parts[key] = self.move(parts[key], cls, convert)
         return item
 

@@ -140,6 +140,22 @@ def test_effects_happen_once(capsys):
     assert (len(seen), capsys.readouterr().out) == (20, "[2] 0.30\n")
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x * x).sum(0)[1],
+        lambda x: np.sum(x * x, axis=(0,), keepdims=True)[0, 2],
+        lambda x: x[:, :2].sum(),
+        lambda x: x.sum(where=x > 0.5),
+    ],
+)
+def test_float16_sums_across_rows_keep_numpys_rounding(fn):
+    x = np.random.default_rng(0).random((3000, 4)).astype(np.float16)
+    value, found = value_and_grad(fn)(x)
+    assert value == fn(x)
+    assert_array_equal(found, grad(fn)(x.astype(float)).astype(np.float16), strict=True)
+
+
 def test_second_derivatives():
     def orbit(x):
         u, step = x.copy(), 1.0

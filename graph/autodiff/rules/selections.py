@@ -121,6 +121,23 @@ def unwrap(xp: Any, g: Any, result: None, p: Any, discont: Any = None, axis: int
     return g
 
 
+# Library calls where NumPy rounds to float16 after each row.
+@reverses("sum", "ndarray.sum", by="a", is_linear=True)
+def total(
+    xp: Any,
+    g: Any,
+    result: None,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: Any = True,
+) -> Any:
+    g = g if keepdims or axis is None else xp.expand_dims(g, axis)
+    return xp.broadcast_to(xp.where(where, g, 0), a)
+
+
 @reverses("add.reduceat", by="array", is_linear=True)
 def reduceat(xp: Any, g: Any, result: None, array: Any, indices: Any, axis: int = 0) -> Any:
     g, starts = xp.moveaxis(g, axis, 0), xp.asarray(indices)

@@ -116,6 +116,12 @@ class Node:
         return self.op in (ops.JUMP, ops.EXIT) or (self.op is ops.LOOP and self.args[0] is None)
 
     @property
+    def arriving(self) -> tuple[Value, ...]:
+        """Of a block or a loop: the values that a jump to it sets."""
+        assert self.region is not None
+        return self.region.params[1:] if self.op is ops.LOOP else self.results
+
+    @property
     def writes(self) -> tuple[Value, ...]:
         if self.call is not None:
             return self.call.writes

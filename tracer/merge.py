@@ -280,8 +280,8 @@ class Merger:
         if not all(self._on_each_path(Context.is_real, owners)):
             raise Mismatch(why, owners)
         # A long list counts as open, but its length and items are guarded until it is changed.
-        first = self._on_each_path(items.stored_items, owners)[0]
-        self.is_wider |= first.form is Prefix.SOURCE
+        self._cx.path = self._paths[0]
+        self.is_wider |= items.stored_items(self._cx, owners[0]).form is Prefix.SOURCE
         return self._open_list(stored, self._on_each_path(open_lists.summary, owners))
 
     def _open_list(self, stored: Sequence[Compound], summaries: Sequence[Suffix]) -> Suffix:

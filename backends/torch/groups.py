@@ -22,6 +22,10 @@ def is_tensor(value: Value) -> bool:
     return isinstance(value.type, TensorType)
 
 
+def is_plain_on(value: Value, place: torch.device) -> bool:
+    return is_tensor(value) and value.type.place == place and value.type.cls in PLAIN_CLASSES
+
+
 def needs_gradient(value: Value) -> bool:
     return is_tensor(value) and value.type.requires_grad
 

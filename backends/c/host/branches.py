@@ -44,8 +44,7 @@ class _Straightener:
             if is_copy(node):
                 self._originals[node.result] = self._original(node.args[0])
             if node.region is not None:
-                is_loop = node.op is ops.LOOP
-                self._arriving[node.label] = node.region.params[1:] if is_loop else node.results
+                self._arriving[node.label] = node.arriving
                 self.region(node.region)
             nodes += self._opened(node) if node.op is ops.BLOCK else [node]
         for position in reversed(range(len(nodes))):

@@ -66,12 +66,11 @@ def _merges(nodes: list[Node]) -> Iterator[tuple[Value, Any]]:
     """Each value that is one of several, with each of those."""
     targets: dict[Label | None, tuple[Value, ...]] = {}
     for node in nodes:
-        if node.op is ops.BLOCK:
-            targets[node.label] = node.results
-        elif node.op is ops.LOOP and node.region is not None:
-            carried = targets[node.label] = node.region.params[1:]
-            yield from zip(carried, node.args[1:])
-            yield from zip(node.results, carried)
+        if node.op in (ops.BLOCK, ops.LOOP):
+            targets[node.label] = node.arriving
+        if node.op is ops.LOOP:
+            yield from zip(node.arriving, node.args[1:])
+            yield from zip(node.results, node.arriving)
         elif node.op is ops.JUMP:
             yield from zip(targets[node.label], node.args)
         elif node.op is ops.WHERE:

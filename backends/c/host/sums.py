@@ -15,7 +15,7 @@ def find_sums(loop: Node) -> list[int]:
 
 def _is_only_added_to(loop: Node, position: int) -> bool:
     assert loop.region is not None
-    carried = loop.region.params[1:]
+    carried = loop.arriving
     partial = {carried[position]}  # the values that hold the sum so far
     arriving: dict[Label | None, tuple[Value, ...]] = {loop.label: carried}
     passed: list[tuple[Value, bool]] = []
@@ -31,7 +31,7 @@ def _is_only_added_to(loop: Node, position: int) -> bool:
                 return False
             partial.add(node.result)
         elif node.region is not None:
-            arriving[node.label] = node.region.params[1:] if node.op is ops.LOOP else node.results
+            arriving[node.label] = node.arriving
     return all(held == (value in partial) for value, held in passed)
 
 

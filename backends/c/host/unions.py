@@ -38,11 +38,6 @@ def copy(result: Value, source: Any) -> Node:
     return Node(ops.CAST, (source,), results=(result,))
 
 
-def _arriving(merge: Node) -> Sequence[Value]:
-    assert merge.region is not None
-    return merge.region.params[1:] if merge.op is ops.LOOP else merge.results
-
-
 def _passed(node: Node) -> Sequence[Any]:
     return node.args[1:] if node.op is ops.LOOP else node.args
 
@@ -63,7 +58,7 @@ def share_variables(graph: Graph) -> None:
 
 def _neighbours(merge: Node) -> list[_Pair]:
     """The tracer lists the values of one variable next to each other."""
-    kinds = [value.type for value in _arriving(merge)]
+    kinds = [value.type for value in merge.arriving]
     return [
         _Pair(merge, python, numpy)
         for left in range(len(kinds) - 1)
@@ -84,9 +79,7 @@ def _exclusive(
 
     while True:
         lists = (
-            (pair, values)
-            for pair in pairs
-            for values in (_arriving(pair.merge), pair.merge.results)
+            (pair, values) for pair in pairs for values in (pair.merge.arriving, pair.merge.results)
         )
         shared = {pair.of(values) for pair, values in lists if values}
 

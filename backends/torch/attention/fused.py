@@ -12,6 +12,7 @@ import torch
 from framefuse.backends.plan import kernel as ir
 from framefuse.backends.torch.attention.problem import Operand, Problem
 from framefuse.backends.torch.groups import (
+    is_plain_on,
     is_plain_tensor,
     is_tensor,
     needs_gradient,
@@ -33,7 +34,6 @@ from framefuse.graph.types import INT, ScalarType, contiguous_strides
 from framefuse.runtime import hook
 from framefuse.runtime.config import config
 from framefuse.runtime.errors import warn_once
-from framefuse.runtime.tensors import PLAIN_CLASSES
 
 Function = Callable[..., Any]
 Casting = tuple[str, torch.dtype, bool]  # the arguments of `autocast` in the forward pass
@@ -282,7 +282,7 @@ def _sizes(value: Value) -> tuple[sizes.Size, ...]:
 
 
 def _is_plain(value: Value, place: torch.device) -> bool:
-    if not is_tensor(value) or value.type.cls not in PLAIN_CLASSES or value.type.place != place:
+    if not is_plain_on(value, place):
         return False
     return value.type.dtype.kind != "c" and (
         value.type.element.is_floating_point == (value.type.dtype.kind == "f")

@@ -13,6 +13,7 @@ import torch
 from framefuse.backends.plan.planner import is_library_call
 from framefuse.backends.torch.groups import (
     escaping_values,
+    is_plain_on,
     is_size_query,
     is_tensor,
     is_view,
@@ -23,7 +24,6 @@ from framefuse.graph.aliases import ANYTHING, Aliases
 from framefuse.graph.ir import Graph, Node, Value
 from framefuse.graph.liveness import Liveness
 from framefuse.graph.types import ScalarType
-from framefuse.runtime.tensors import PLAIN_CLASSES
 
 FEWEST_CALLS = 6  # fewer are as quick one by one
 MOST_BYTES_PER_CALL = 16 << 20  # of results; with more, the host keeps ahead of the device anyway
@@ -216,7 +216,7 @@ def _role(node: Node, place: torch.device) -> Role:
     if _is_among(call.target, _CACHE_KEEPING):
         return Role.ASIDE
     is_ours = str(getattr(call.target, "__module__", "")).startswith("framefuse.backends.torch")
-    if not all(isinstance(v.type, ScalarType) or _is_plain(v, place) for v in values) or (
+    if not all(isinstance(v.type, ScalarType) or is_plain_on(v, place) for v in values) or (
         call.effect and not _has_tensors(node)
     ):
         is_inert = not (call.can_fail or call.writes or is_ours or is_library_call(node))
@@ -233,10 +233,6 @@ def _role(node: Node, place: torch.device) -> Role:
 
 def _is_among(target: Any, targets: Sequence[Any]) -> bool:
     return any(target is each for each in targets)
-
-
-def _is_plain(value: Value, place: torch.device) -> bool:
-    return is_tensor(value) and value.type.place == place and value.type.cls in PLAIN_CLASSES
 
 
 def _only_keeps_cache(node: Node) -> bool:

@@ -5,7 +5,9 @@ import itertools
 import math
 import operator as op
 
+import numpy as np
 import pytest
+from checks import check
 
 from framefuse.backends.c import compile_graph
 from framefuse.graph import ops
@@ -170,3 +172,18 @@ def test_nothing_is_guarded_and_lengths_from_data_are_compared_at_run_time():
     assert DIALECT.call(builder, op.sub, (n, n), {}) == 0
     same = DIALECT.call(builder, op.eq, (Value(INT, length), Value(INT, length)), {})
     assert isinstance(same, Value)
+
+
+@pytest.mark.parametrize("byte", [0, 1, 127, 255])
+def test_a_byte_is_shifted_by_any_count(byte, generated):
+    def shifts(data, counts):
+        last = 0
+        for count in counts:
+            last = int(data[0]) << int(count)
+            data[1] ^= last % 251
+        return last
+
+    for top in (54, 55, 56, 57, 62, 63, 64, 70):
+        check(shifts, np.array([byte, 0], np.uint8), np.arange(top - 39, top + 1))
+    check(shifts, np.array([byte, 0], np.uint8), np.arange(38, -2, -1), raises=ValueError)
+    assert "ff_python_short_shift" in generated()

@@ -16,12 +16,14 @@ from framefuse.backends.c.host.float_checks import FloatCheck
 from framefuse.backends.c.host.writer import FloatErrors, Writer
 from framefuse.backends.c.kernels.spelling import component, suffix
 from framefuse.graph import ops, python_ops, sizes
+from framefuse.graph.intervals import INT64, interval
 from framefuse.graph.ir import Node, Value, dtype_of, size_of
 from framefuse.graph.ops import Op
 from framefuse.graph.types import INT
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 # Each as "less" or "at most", and the direction in which it then takes its operands.
+_ROOMY = 31  # spare bits, which few shifts exceed
 _ORDERINGS = {
     "less": ("less", 1),
     "less_equal": ("at_most", 1),
@@ -170,12 +172,19 @@ def write_checked(out: Writer, node: Node) -> None:
     if node.op is python_ops.CHECKED_MULTIPLY:
         args = tuple(sorted(args, key=lambda operand: not isinstance(operand, Value)))
         function = "ff_python_scale" if isinstance(args[1], int) and args[1] > 1 else function
+    if node.op is python_ops.CHECKED_LEFT_SHIFT and (room := _spare_bits(args[0])) >= _ROOMY:
+        args, function = (*args, room), "ff_python_short_shift"
     operands = list(map(out.scalar, args))
     if out.is_settled(node):
         plain = wraparound.UNCHECKED[node.op]
         out.define(node.result, kernels.expression(plain, operands, [_INT64, _INT64], _INT64))
     else:
         fail_if(out, node, f"{function}({', '.join(operands)}, &{out.define(node.result)})")
+
+
+def _spare_bits(operand: Any) -> int:
+    size = size_of(operand)
+    return 0 if size is None else 63 - int(interval(size, INT64).magnitude).bit_length()
 
 
 def write_total(out: Writer, node: Node) -> None:
@@ -216,7 +225,9 @@ def write_size(out: Writer, node: Node) -> None:
 
 
 def write_load(out: Writer, node: Node) -> None:
-    out.define(node.result, out.element(node.args[0], node.kwargs["index"]))
+    element = out.element(node.args[0], node.kwargs["index"])
+    # A view of bytes as booleans may hold more than 1.
+    out.define(node.result, f"{element} != 0" if node.result.type.dtype.kind == "b" else element)
 
 
 def write_store(out: Writer, node: Node) -> None:

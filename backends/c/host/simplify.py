@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from framefuse.backends.c.host import branches, counters, unions, wraparound
+from framefuse.backends.c.host import branches, counters, cursors, unions, wraparound
 from framefuse.backends.plan.rewriting import regions
 from framefuse.graph import ops
 from framefuse.graph.ir import Graph, Node, Region, Value
@@ -18,6 +18,9 @@ _SINGLE = ScalarType(np.float32)
 
 def simplify(planned: Graph, traced: Graph) -> None:
     _drop_checks(counters.cannot_overflow(planned))
+    if needless := cursors.cannot_fail(planned):
+        for region in regions(planned):
+            region.nodes = [node for node in region.nodes if node not in needless]
     # A checkpoint that goes with its last check no longer needs its values in full.
     while wrapping := wraparound.may_wrap(planned, traced, users := find_users(planned)):
         _drop_checks(wrapping)

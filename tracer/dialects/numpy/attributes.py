@@ -124,6 +124,8 @@ def to_int(xp: Namespace, x: Any) -> Term:
     number = xp.python(as_element(x, INT64), int)
     if x.dtype.kind in "bu":
         number.operand.size.lower = 0
+    if x.dtype.kind == "b":
+        number.operand.size.upper = 1
     if x.dtype.kind in "iu" and x.dtype.itemsize < 8:
         info = np.iinfo(x.dtype)
         number.operand.size.lower, number.operand.size.upper = int(info.min), int(info.max)

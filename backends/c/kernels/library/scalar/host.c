@@ -36,7 +36,13 @@ FF_INLINE _Bool ff_python_scale(int64_t a, int64_t factor, int64_t *result) {
 
 FF_INLINE _Bool ff_python_left_shift(int64_t a, int64_t count, int64_t *result) {
   *result = (int64_t)((uint64_t)a << (count & 63));
-  return FF_RARELY((uint64_t)count > 63) || *result >> count != a;
+  return FF_RARELY((uint64_t)count > 63) || FF_RARELY(*result >> count != a);
+}
+
+/* For an `a` that is known to have `room` bits to spare. */
+FF_INLINE _Bool ff_python_short_shift(int64_t a, int64_t count, uint64_t room, int64_t *result) {
+  _Bool failed = ff_python_left_shift(a, count, result);
+  return FF_RARELY((uint64_t)count > room) && failed;
 }
 
 FF_INLINE _Bool ff_python_power(int64_t base, int64_t exponent, int64_t *result) {

@@ -27,6 +27,7 @@ class Access:
     index: tuple[Size, ...] | None
     writes: bool
     extents: Extents = attrs.field(eq=False)
+    node: Node = attrs.field(eq=False)
 
 
 @attrs.frozen
@@ -85,14 +86,16 @@ def accesses(loop: Node, views: dict[Value, Node]) -> Iterator[Access]:
 
 def _direct_accesses(node: Node, extents: Extents) -> Iterator[Access]:
     if node.op in (ops.LOAD, ops.STORE):
-        yield Access(node.args[0], tuple(node.kwargs["index"]), node.op is ops.STORE, extents)
+        index = tuple(node.kwargs["index"])
+        yield Access(node.args[0], index, node.op is ops.STORE, extents, node)
     elif node.op is plan_ops.KERNEL:
         kernel = node.kwargs["kernel"]
         loops = [kernel, *(each for each in kernel.statements if isinstance(each, kernel_ir.Loop))]
         extents = {**extents, **{axis.index: axis.extent for each in loops for axis in each.axes}}
         passed = dict(zip(kernel.arrays, node.args))
         for item in loads_and_stores(kernel):
-            yield Access(passed[item.array], item.index, isinstance(item, kernel_ir.Store), extents)
+            writes = isinstance(item, kernel_ir.Store)
+            yield Access(passed[item.array], item.index, writes, extents, node)
 
 
 def loads_and_stores(kernel: kernel_ir.Kernel) -> list[kernel_ir.Load | kernel_ir.Store]:

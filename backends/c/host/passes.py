@@ -9,7 +9,15 @@ from typing import Any
 
 import attrs
 
-from framefuse.backends.c.host import costs, dependence, float_checks, ranges, strips, vectors
+from framefuse.backends.c.host import (
+    costs,
+    dependence,
+    float_checks,
+    lookahead,
+    ranges,
+    strips,
+    vectors,
+)
 from framefuse.backends.c.host.assumptions import Assumptions, strongest
 from framefuse.backends.c.host.control import Landing
 from framefuse.backends.c.host.lanes import Unsuited
@@ -253,7 +261,7 @@ def _is_tight(loop: Node) -> bool:
 
 
 def _write_loop(out: Writer, loop: Node, landing: Landing, end: str, cost: int = 0) -> None:
-    position = out.name(ranges.counter(loop))
+    position, fetch_ahead = out.name(ranges.counter(loop)), lookahead.prepare(out, loop)
     if out.mode.in_vectors:
         out.line(f"#pragma GCC unroll {costs.trips(loop)}")
     elif not cost and out.mode.assumed is not None and not out.mode.plain and _is_tight(loop):
@@ -261,6 +269,7 @@ def _write_loop(out: Writer, loop: Node, landing: Landing, end: str, cost: int =
     with out.block(f"for (; {end and f'{position} < {end}'}; {position}++)"):
         if cost:
             out.spend(str(cost))
+        fetch_ahead()
         _write_body(out, loop, landing)
 
 

@@ -27,7 +27,7 @@ def leading_accesses(accesses: Iterable[Load | Store], lanes: Axis) -> list[Load
     for access in accesses:
         kind, offset = access.array.type, access.offset
         least = _TAPE_BYTES if _is_in_a_slot(access) else CACHE_BYTES
-        if sizes.estimate(kind.size) * kind.dtype.itemsize < least:
+        if sizes.estimate(kind.size) * kind.dtype.itemsize < least or _is_scattered(access):
             continue
         rows = [sizes.estimate(n) for n, stride in zip(kind.shape, kind.strides) if stride == 1]
         is_most = 2 * sizes.estimate(lanes.extent) > max(rows, default=0)
@@ -42,6 +42,17 @@ def _is_in_a_slot(access: Load | Store) -> bool:
     """Whether the host chooses its first index."""
     chosen_by = sizes.symbols(access.index[0]) if access.index else ()
     return bool(chosen_by) and not any(isinstance(symbol, AxisIndex) for symbol in chosen_by)
+
+
+def _is_scattered(access: Load | Store) -> bool:
+    """Whether the host chooses a short row by data, so that what lies after it is of no use."""
+    kind = access.array.type
+    return any(
+        symbol.hint is None and not sizes.nonnegative(symbol)
+        for position, stride in zip(access.index, kind.strides)
+        if abs(sizes.estimate(stride)) * kind.dtype.itemsize <= _AHEAD
+        for symbol in sizes.symbols(position)
+    )
 
 
 def fetch_ahead(scope: Scope, access: Load | Store) -> None:

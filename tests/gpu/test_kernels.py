@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gpu_machines import WITH_GPU, machines
-from gpukit import has_gpu
+from gpukit import has_gpu, to_host
 
 import framefuse
 
@@ -170,3 +170,22 @@ def test_int8_weights_are_never_widened_in_memory(machine):
 
 def test_what_is_not_lowered_stays_a_library_call(machine):
     machine.check(lambda x: np.sort(x * 2, axis=1)[:, :5] + 1, normal(8, 30), library_calls=1)
+
+
+def test_a_count_may_be_an_array_on_the_device(machine):
+    def f(x, counts):
+        return np.repeat(x, counts[0]) * 2, np.repeat(x, counts[1])
+
+    machine.check(f, normal(5), np.array([3, 0]), library_calls=None)
+
+
+def test_a_handler_catches_what_cupy_does_not_implement(machine):
+    def f(x, where):
+        try:
+            np.floor.at(x, where)
+        except NotImplementedError:
+            return x + 1
+        return x * 2
+
+    plain, own = (machine.place((normal(9), integers(9, 4))) for _ in range(2))
+    assert np.array_equal(*to_host((f(*plain), machine.compile(f)(*own))))

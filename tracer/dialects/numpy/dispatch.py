@@ -133,8 +133,11 @@ def _defers(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> boo
     """Whether NumPy surely leaves a call with CuPy's arrays to CuPy, or makes no array in it."""
     if entry.name in _HOST_ONLY or entry.is_scalar_type:
         return False
-    is_of_ufunc = isinstance(getattr(entry.twin, "__self__", None), np.ufunc)
-    if entry.is_folded or is_of_ufunc or entry.name.startswith(("operator.", "ndarray.")):
+    if (
+        entry.is_folded
+        or _is_ufunc_method(entry)
+        or entry.name.startswith(("operator.", "ndarray."))
+    ):
         return True
     if not hasattr(entry.twin, "_implementation"):  # which marks `__array_function__` dispatch
         return _is_on_device(kwargs.get("like"))
@@ -142,6 +145,10 @@ def _defers(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> boo
     others = [leaf.type for leaf in leaves((args[1:], kwargs)) if _is_on_device(leaf)]
     only_counts = all(kind.ndim == 0 and kind.dtype.kind in "iu" for kind in others)
     return any(map(_is_on_device, leaves(args[:1]))) or not only_counts
+
+
+def _is_ufunc_method(entry: Entry) -> bool:
+    return isinstance(getattr(entry.twin, "__self__", None), np.ufunc)
 
 
 def _is_on_device(operand: Any) -> bool:
@@ -184,6 +191,8 @@ def _expand(
     call = builder.nodes[-1].call if len(builder.nodes) > before else None
     if call is not None and call.expansion is not None:
         call.silent, call.assumes = xp.silent, xp.assumes and not call.aliases
+        # CuPy lacks most methods of ufuncs, and a backend may leave the call to it.
+        call.can_fail |= library == "cupy" and _is_ufunc_method(entry)
         raises = builder.float_errors_raise and library == "numpy"
         if not xp.lowered or (raises and any(map(_may_signal, call.expansion))):
             call.expansion, call.can_fail = None, True

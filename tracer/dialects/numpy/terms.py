@@ -369,7 +369,9 @@ class Namespace:
                 if node.call and node.call.target is operator.index and node.args[0] is value:
                     if node.results and node.result.type == INT:
                         return node.result
-        return self._beforehand(operator.index, value)
+        # CuPy's functions take its arrays as counts, although these have no `__index__`.
+        is_on_device = getattr(value.type, "library", None) == "cupy"
+        return self._beforehand(int if is_on_device else operator.index, value)
 
     def _beforehand(self, function: Any, value: Value, *constants: Any) -> Value:
         side = Builder()

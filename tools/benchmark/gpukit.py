@@ -163,8 +163,9 @@ def measure_all(
 ) -> Iterator[tuple[str, Row]]:
     """A row for each name, from a child process for each of its contenders, `args.jobs` at once."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    if args.jobs > 1:  # or each would start as many compilers as there are cores
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    if args.jobs > 1:  # or each would start as many threads as there are cores
+        for name in ("TORCHINDUCTOR_COMPILE_THREADS", "OPENBLAS_NUM_THREADS"):
+            os.environ.setdefault(name, "1")
     processes, pool = Processes(args.timeout, args.verbose), ThreadPoolExecutor(args.jobs)
 
     def measure(name: str, contender: str) -> Result:

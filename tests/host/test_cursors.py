@@ -1,5 +1,7 @@
 """An index that moves on with the passes loses its check only where the array has room."""
 
+import operator
+
 import numpy as np
 import pytest
 from checks import check
@@ -92,12 +94,13 @@ def test_an_array_as_long_as_the_loop_has_room_at_any_size(generated):
 
 
 @pytest.mark.parametrize("function", [abs, np.exp])
-def test_a_boolean_made_of_any_byte_moves_it_by_one(function):
+@pytest.mark.parametrize("read", [operator.getitem, np.take, lambda x, i: x[i : i + 2].any()])
+def test_a_boolean_made_of_any_byte_moves_it_by_one(function, read):
     def gathers(x, flags, out):
         count = 0
-        for item, flag in zip(x, flags):
+        for i, item in enumerate(x):
             out[count] = function(item)
-            count += int(flag)
+            count += int(read(flags, i))
         return count
 
     check(gathers, X, np.arange(300).astype(np.uint8).view(bool), np.zeros(300))

@@ -58,3 +58,16 @@ def test_a_table_that_the_loop_rewrites(generated):
 
     check(walk, POINTS, np.full(200, 7))
     assert fetches(generated())
+
+
+def test_a_loop_that_carries_an_int(generated):
+    def select(points, order, out):
+        count = 0
+        for i in range(len(order)):
+            if points[order[i], 0] > 0:
+                out[count] = points[order[i], 1]
+                count += 1
+        return count
+
+    check(select, POINTS, RNG.integers(0, 40_000, 200), np.zeros(200))
+    assert fetches(generated())

@@ -187,3 +187,7 @@ def test_a_byte_is_shifted_by_any_count(byte, generated):
         check(shifts, np.array([byte, 0], np.uint8), np.arange(top - 39, top + 1))
     check(shifts, np.array([byte, 0], np.uint8), np.arange(38, -2, -1), raises=ValueError)
     assert "ff_python_short_shift" in generated()
+
+
+def test_a_product_without_bounds_is_shifted():
+    check(lambda x: int(x[0]) * int(x[1]) * int(x[2]) * int(x[3]) << int(x[4]), np.arange(1, 6))

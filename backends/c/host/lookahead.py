@@ -16,7 +16,7 @@ from framefuse.backends.c.host.dependence import Access
 from framefuse.backends.c.host.writer import INDEX, Writer
 from framefuse.graph import ops, sizes
 from framefuse.graph.ir import Node, Value
-from framefuse.graph.sizes import Size, Symbol
+from framefuse.graph.sizes import Apply, Size, Symbol
 
 _LEAST_BYTES = 2 << 20  # a smaller array stays in the nearer caches
 _FEWEST_PASSES = 128
@@ -100,9 +100,9 @@ def _can_compute(out: Writer, needed: Iterable[Size], *also: Symbol) -> bool:
     """Before any check of the pass, so with no division."""
     atoms = [atom for size in needed for atom in sizes.atoms(size)]
     return all(
-        out.knows(atom) or atom in also
-        if isinstance(atom, Symbol)
-        else atom.function not in ("//", "%") and _can_compute(out, (atom.left, atom.right), *also)
+        atom.function not in ("//", "%") and _can_compute(out, (atom.left, atom.right), *also)
+        if isinstance(atom, Apply)
+        else out.knows(atom) or atom in also
         for atom in atoms
     )
 
@@ -110,7 +110,7 @@ def _can_compute(out: Writer, needed: Iterable[Size], *also: Symbol) -> bool:
 def _entries(out: Writer, loop: Node, accesses: list[Access]) -> dict[Symbol, Access]:
     """The symbols that each pass reads from the next place in a table."""
     assert loop.region is not None
-    carried = {symbol for value in loop.arriving for symbol in sizes.symbols(value.size or 0)}
+    carried = {size for value in loop.arriving for size in value.sizes()}
     read = {}
     for access in accesses:
         used = {symbol for size in access.index or () for symbol in sizes.symbols(size)}

@@ -183,8 +183,8 @@ def write_checked(out: Writer, node: Node) -> None:
 
 
 def _spare_bits(operand: Any) -> int:
-    size = size_of(operand)
-    return 0 if size is None else 63 - int(interval(size, INT64).magnitude).bit_length()
+    bounds = INT64 if (size := size_of(operand)) is None else interval(size).intersect(INT64)
+    return 63 - int(bounds.magnitude).bit_length()
 
 
 def write_total(out: Writer, node: Node) -> None:

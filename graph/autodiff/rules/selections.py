@@ -130,8 +130,9 @@ def total(
     a: Any,
     axis: Any = None,
     dtype: Any = None,
-    *,
+    out: None = None,
     keepdims: bool = False,
+    initial: Any = 0,
     where: Any = True,
 ) -> Any:
     g = g if keepdims or axis is None else xp.expand_dims(g, axis)

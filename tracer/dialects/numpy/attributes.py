@@ -121,6 +121,8 @@ def to_int(xp: Namespace, x: Any) -> Term:
     x = _scalar(xp, x)
     if x.dtype.kind == "f" and not x.is_constant:
         return Term(xp, xp.emit(python_ops.FLOAT_TO_INT, to_float(xp, x), type=INT))
+    if x.dtype.kind == "b" and not x.is_constant:
+        x = xp.not_equal(x, False)  # a view of bytes as booleans may hold more than 1
     number = xp.python(as_element(x, INT64), int)
     if x.dtype.kind in "bu":
         number.operand.size.lower = 0

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import operator
 
 import attrs
 import numpy as np
 
+from framefuse.backends.plan.overlaps import unbuffered_reads
 from framefuse.backends.plan.rewriting import Emitter, Origins, dense
 from framefuse.backends.plan.target import Target
 from framefuse.graph import ops, sizes
@@ -16,7 +16,6 @@ from framefuse.graph.builder import can_fail
 from framefuse.graph.ir import Graph, Node, Region, Value
 from framefuse.graph.printer import callable_name
 from framefuse.graph.sizes import AXES, Size
-from framefuse.graph.types import ArrayType
 from framefuse.runtime.logs import log
 
 
@@ -29,7 +28,7 @@ def inline(graph: Graph, target: Target) -> tuple[Graph, Origins]:
         nodes = []
         for node in region.nodes:
             copies = _primitives(node, target)
-            if copies and (pair := _unbuffered_copy(node)) and aliases().may_alias(*pair):
+            if copies and any(aliases().may_alias(*pair) for pair in unbuffered_reads(node)):
                 copies = _refuse(node, "NumPy may overwrite what it has yet to read")
             if copies is None:
                 call = node.call and attrs.evolve(node.call, expansion=None)
@@ -71,24 +70,6 @@ def _silence(primitive: Node) -> None:
         primitive.kwargs = {**primitive.kwargs, "silent": True}
     elif primitive.op.ufunc is not None and primitive.result.type.dtype.kind in "fc":
         primitive.op = ops.silenced(primitive.op)
-
-
-def _unbuffered_copy(node: Node) -> tuple[Value, Value] | None:
-    """NumPy copies between vectors of unequal steps with no buffer, even where they overlap."""
-    assert node.call is not None and node.call.expansion is not None
-    last = node.call.expansion[-1]
-    if node.call.target not in (operator.setitem, np.copyto) or last.op is not ops.ASSIGN:
-        return None
-    kinds = [getattr(operand, "type", None) for operand in last.args]
-    steps = {
-        kind.strides[0]
-        for kind in kinds
-        if isinstance(kind, ArrayType) and kind.library == "numpy" and kind.ndim == 1
-        if kind.shape[0] != 1
-    }
-    if len(steps) < 2 or sizes.nonnegative(-1 - steps.pop() * steps.pop()):
-        return None
-    return last.args[0], last.args[1]
 
 
 def _refuse(node: Node, reason: str) -> list[Node] | None:

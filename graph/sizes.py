@@ -142,7 +142,9 @@ class Apply(Atom):
 _order = operator.attrgetter("order")
 
 # AXES[k] stands for the position along axis k of a node's result, in its index expressions.
-AXES = tuple(Symbol(f"@{axis}", lower=0) for axis in range(64))
+# There are enough for a rule to describe a result with too many dimensions, which is then refused.
+MAX_NDIM = 64
+AXES = tuple(Symbol(f"@{axis}", lower=0) for axis in range(2 * MAX_NDIM))
 
 
 def _parts(size: Size) -> tuple[Mapping[Monomial, int], int]:

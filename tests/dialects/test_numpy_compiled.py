@@ -266,3 +266,20 @@ def test_the_error_state_of_scipy_is_obeyed():
 def test_float16_sums_stall_where_numpys_do(function, library_calls):
     rows = np.tile(np.float16([1, 2, 4]), (3000, 1))
     check(function, rows, exact=True, library_calls=library_calls)
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda x: x + np.zeros((1,) * 70),
+        lambda x: x.reshape((1,) * 70),
+        lambda x: np.tensordot(x, x, 0),
+        lambda x: np.multiply.outer(x, x),
+        lambda x: np.expand_dims(x, tuple(range(40))),
+        lambda x: x[x.astype(int) - 1],
+    ],
+)
+def test_too_many_dimensions_raise_as_in_numpy(grow):
+    check(
+        lambda x: grow(x + 0), np.ones((1,) * 40), raises=(ValueError, IndexError), fullgraph=False
+    )

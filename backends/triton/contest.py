@@ -17,12 +17,12 @@ from framefuse.backends.triton.autotune import Autotuner
 from framefuse.backends.triton.compiler import compile_sources, triton_version
 from framefuse.backends.triton.devices import Gpu
 from framefuse.backends.triton.elementwise import PRODUCT
-from framefuse.backends.triton.products import SMALLEST_BLOCK, is_quick
+from framefuse.backends.triton.products import SMALLEST_BLOCK, beats_library, is_quick
 from framefuse.backends.triton.programs import Builder
 from framefuse.backends.triton.tiling import new_axis
 from framefuse.graph import sizes
 from framefuse.graph.ir import Graph, Node, Value
-from framefuse.graph.ops import MATMUL, OPS
+from framefuse.graph.ops import MATMUL, OPS, REDUCE
 from framefuse.graph.types import ArrayType
 from framefuse.runtime import diskcache
 from framefuse.runtime.logs import log
@@ -60,6 +60,8 @@ class Contest:
 
         So by default are vast products, and those with a side so short that memory sets the pace.
         """
+        if matmul in self._beside_reductions and beats_library(matmul):
+            return False
         left, right, result = _kinds(matmul)
         is_fixed = all(isinstance(n, int) for v in (*matmul.args, matmul.result) for n in v.sizes())
         if is_quick(matmul) or not is_fixed or min(left.ndim, right.ndim) < 2:
@@ -67,6 +69,13 @@ class Contest:
         shortest = min(left.size // left.shape[-1], *right.shape[-2:])
         is_close = shortest > SMALLEST_BLOCK and result.size * left.shape[-1] <= _VAST_WORK
         return left.dtype.kind == "f" and (is_close or self._is_thorough)
+
+    @functools.cached_property
+    def _beside_reductions(self) -> set[Node]:
+        """As in `cov`. A lost contest would leave the whole call to CuPy, and that is not timed."""
+        expansions = (node.call.expansion or () for node in self._graph.nodes if node.call)
+        reducing = (parts for parts in expansions if any(part.op is REDUCE for part in parts))
+        return {part for parts in reducing for part in parts}
 
     @functools.cached_property
     def _kernels(self) -> dict[str, ir.Kernel]:

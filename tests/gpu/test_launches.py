@@ -12,7 +12,7 @@ from gpu_machines import machine_named, machines
 from scripts import run_python
 
 import framefuse
-from framefuse.backends.triton import compiler, contention
+from framefuse.backends.triton import backend, compiler, contention, contest
 from framefuse.runtime.cuda import driver
 
 machine = machines("simulated cupy", "gpu cupy")
@@ -240,3 +240,16 @@ with mock.patch.object(passes.ttgpuir, "add_remove_layout_conversions", side_eff
     print(b"ELF" in compiler._build(kernel, 90))
 """
     assert run_python("-c", script).stdout == "True\n"
+
+
+@pytest.mark.parametrize(("function", "calls"), [(lambda x: x @ x.T, 1), (lambda x: np.cov(x), 0)])
+def test_a_lost_contest_gives_cupy_only_a_product(simulated, function, calls):
+    def plan_only(graph, example_inputs):
+        backend._plan(graph, "cupy", None)
+        return lambda x: (0, x)
+
+    with mock.patch.object(contest.Contest, "is_won", return_value=False):
+        framefuse.compile(function, backend=plan_only)(
+            simulated.cupy.asarray(np.ones((40, 50_000)))
+        )
+    assert framefuse.stats().library_calls == calls

@@ -55,7 +55,7 @@ def prepare(out: Writer, loop: Node) -> Callable[[], None]:
     if (plan := _plan(out, loop)) is None:
         return lambda: None
     work = sizes.estimate(sum(costs.likely_work(node, out.knows) for node in loop.region.nodes))
-    distance = min(max(_LEAD // work, _NEAREST), _FURTHEST)
+    distance = min(max(_LEAD // max(work, 1), _NEAREST), _FURTHEST)
     # A table in good order needs no help, and would be slowed by it.
     pairs = zip(plan.offsets(out, 0), plan.offsets(out, distance))
     gaps = (f"ff_magnitude_i64({now} - {later}) > {_NEAR_BYTES}" for now, later in pairs)

@@ -141,9 +141,9 @@ class Apply(Atom):
 
 _order = operator.attrgetter("order")
 
+MAX_NDIM = 64
 # AXES[k] stands for the position along axis k of a node's result, in its index expressions.
 # There are enough for a rule to describe a result with too many dimensions, which is then refused.
-MAX_NDIM = 64
 AXES = tuple(Symbol(f"@{axis}", lower=0) for axis in range(2 * MAX_NDIM))
 
 

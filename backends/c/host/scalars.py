@@ -22,8 +22,8 @@ from framefuse.graph.ops import Op
 from framefuse.graph.types import INT
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
-# Each as "less" or "at most", and the direction in which it then takes its operands.
 _ROOMY = 31  # spare bits, which few shifts exceed
+# Each as "less" or "at most", and the direction in which it then takes its operands.
 _ORDERINGS = {
     "less": ("less", 1),
     "less_equal": ("at_most", 1),

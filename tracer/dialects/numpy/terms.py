@@ -153,7 +153,7 @@ class Term:
 
     def view(self, shape: Sequence[Size], index: Sequence[Size], *, writeable: bool = True) -> Term:
         """The view whose element AXES is `self[index]`."""
-        check_rank(len(shape))
+        _check_rank(len(shape))
         base = self if self.is_array else self.copy()
         strides: list[Size] = [0] * len(shape)
         for position, stride in zip(index, base.strides, strict=True):
@@ -175,7 +175,7 @@ class Term:
         writeable: bool = True,
         **options: Any,
     ) -> Term:
-        check_rank(len(shape))
+        _check_rank(len(shape))
         base = self.operand.type
         dtype = self.dtype if dtype is None else dtype
         writeable = base.writeable and (writeable or base.library == "cupy")
@@ -204,7 +204,7 @@ class Term:
         return self.xp.new(ops.LOAD, self, dtype=self.dtype, index=(0,) * self.ndim)
 
 
-def check_rank(ndim: int) -> None:
+def _check_rank(ndim: int) -> None:
     if ndim > sizes.MAX_NDIM:
         raise WouldRaise("too many dimensions")
 
@@ -262,7 +262,7 @@ class Namespace:
     def array_type(
         self, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None
     ) -> ArrayType:
-        check_rank(len(shape))
+        _check_rank(len(shape))
         if math.prod(n if type(n) is int else 0 for n in shape) > _MAX_ELEMENTS:
             raise NoRule("NumPy has its own words for an array that no machine can hold")
         strides = contiguous_strides(shape, order)
